@@ -1,0 +1,25 @@
+"""The exceptions that cross the public API."""
+
+import asyncio
+
+
+class ToolError(Exception):
+    """Raise it from a body to fail with a message that the model may read.
+
+    Every other exception is masked.
+    """
+
+
+class Cancelled(asyncio.CancelledError):
+    """The body is stopping because a cancel was asked for.
+
+    `RunContext.commit` raises it, and so may a thread that sees `cancel_requested`.
+    """
+
+
+class NotCancellableError(RuntimeError):
+    """The call has started and is not CANCELLABLE, or has committed."""
+
+
+class ClosedError(RuntimeError):
+    """The runtime or session has not been started, or is closing."""

@@ -1,0 +1,31 @@
+"""A call as the model made it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Arguments: TypeAlias = str | bytes | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """One request to run a tool.
+
+    Attributes:
+        name: The tool's own name, or its portable spelling.
+        arguments: JSON text, bytes or a mapping.
+        call_id: The provider's id. One is generated if it is missing or empty.
+        incomplete: The call was cut off or cancelled upstream, so it must not run.
+        approved: A person's decision on a call that needs approval. Only the host sets it.
+    """
+
+    name: str
+    arguments: Arguments = None
+    call_id: str | None = None
+    incomplete: bool = False
+    approved: bool | None = None
+
+    def __post_init__(self) -> None:
+        # A form field such as "no" is truthy, and must not pass for consent.
+        if self.approved is not None and not isinstance(self.approved, bool):
+            raise TypeError(f"approved must be True, False or None, not {self.approved!r}")

@@ -1,0 +1,96 @@
+"""The answer to a call, and its stored form."""
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Self
+
+from toolrt._results import media
+from toolrt._results.content import to_data
+
+FORMAT_VERSION = 1
+
+
+class Status(StrEnum):
+    """What became of a call."""
+
+    OK = "ok"
+    ERROR = "error"
+    INVALID = "invalid"
+    UNKNOWN_TOOL = "unknown_tool"
+    REJECTED = "rejected"
+    NEEDS_CONFIRMATION = "needs_confirmation"
+    REPLACED = "replaced"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+    RUNNING = "running"
+    NEEDS_APPROVAL = "needs_approval"
+    DENIED = "denied"
+    OVERLOADED = "overloaded"
+
+
+# Not frozen, because a frozen dataclass takes a fifth of a whole dispatch to build.
+@dataclass(slots=True)
+class ToolResult:
+    """A call's reply, or a later update. It may be shared, so change only a copy.
+
+    Attributes:
+        call_id: The id that the call came with, or the one generated for it.
+        name: The tool's own name; for `unknown_tool`, the name that was sent.
+        status: What became of the call.
+        content: The text for the model. Never empty for an error.
+        output: The value that the body returned, or passed to `update`.
+        parts: The images, audio and files found in `output`.
+        first: This is the call's reply. Later results are updates.
+        final: The call has ended.
+        exception: What the body, a validator or a hook raised. It is not stored.
+        reused_from: The id of the call whose remembered result this is.
+        parent: The id of the call whose body made this one. The model never saw such a call.
+    """
+
+    call_id: str
+    name: str
+    status: Status
+    content: str
+    output: Any = None
+    parts: tuple[media.Media, ...] = ()
+    first: bool = True
+    final: bool = True
+    exception: BaseException | None = field(default=None, compare=False)
+    reused_from: str | None = None
+    parent: str | None = None
+
+    @property
+    def is_error(self) -> bool:
+        """True for every status but `ok` and `running`."""
+        return self.status not in (Status.OK, Status.RUNNING)
+
+    def to_json(self) -> str:
+        """Give the result as versioned JSON, with `output` as plain data."""
+        record = {"version": FORMAT_VERSION} | {key: getattr(self, key) for key in _PLAIN}
+        record["status"] = self.status
+        record["output"] = to_data(self.output)
+        record["parts"] = [media.dump(part) for part in self.parts]
+        return json.dumps(record, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote. Raises `ValueError` for anything else."""
+        try:
+            record = json.loads(text)
+            if record["version"] != FORMAT_VERSION:
+                raise ValueError(
+                    f"This ToolResult has format version {record['version']!r}, and this toolrt "
+                    f"reads version {FORMAT_VERSION}. Upgrade toolrt."
+                )
+            return cls(
+                status=Status(record["status"]),
+                output=record["output"],
+                parts=tuple(media.load(part) for part in record["parts"]),
+                **{key: record[key] for key in _PLAIN},
+            )
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"This is not the JSON of a ToolResult: {error!r}") from error
+
+
+_PLAIN = ("call_id", "name", "content", "first", "final", "reused_from", "parent")
