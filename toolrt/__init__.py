@@ -1,24 +1,69 @@
 """An asyncio runtime that executes an LLM's tool calls."""
 
+from typing import TYPE_CHECKING, Any
+
+from toolrt._catalog.toolset import Toolset
+from toolrt._define.decorator import tool
+from toolrt._define.options import DuplicatePolicy, ToolFlag, ToolOptions
+from toolrt._define.tool import Tool
 from toolrt._errors import Cancelled, ClosedError, NotCancellableError, ToolError
 from toolrt._names import portable_name
 from toolrt._request import ToolCall
 from toolrt._results.media import Audio, File, Image, Media
 from toolrt._results.messages import Messages
 from toolrt._results.result import Status, ToolResult
+from toolrt._run.body import Middleware
+from toolrt._run.context import RunContext
+from toolrt._session.events import CallFinished, CallProgress, CallStarted, Event
+from toolrt._session.handle import CallHandle, CallSnapshot
+from toolrt._session.runtime import Runtime
+from toolrt._session.session import Session
+from toolrt._session.stats import ToolStats
+from toolrt._settings import Instrument
 
 __all__ = [
     "Audio",
+    "CallFinished",
+    "CallHandle",
+    "CallProgress",
+    "CallSnapshot",
+    "CallStarted",
     "Cancelled",
     "ClosedError",
+    "DuplicatePolicy",
+    "Event",
     "File",
     "Image",
+    "Instrument",
     "Media",
     "Messages",
+    "Middleware",
     "NotCancellableError",
+    "RunContext",
+    "Runtime",
+    "Session",
     "Status",
+    "Tool",
     "ToolCall",
     "ToolError",
+    "ToolFlag",
+    "ToolOptions",
     "ToolResult",
+    "ToolStats",
+    "Toolset",
+    "control_tools",
     "portable_name",
+    "tool",
 ]
+
+if TYPE_CHECKING:
+    control_tools: list[Tool[Any, Any, Any]]
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Defined on first use, because compiling two tools would slow every import.
+        if name == "control_tools":
+            from toolrt._control_tools import cancel_call, list_running_calls
+
+            return [list_running_calls, cancel_call]
+        raise AttributeError(f"module 'toolrt' has no attribute {name!r}")

@@ -45,7 +45,8 @@ class ToolResult:
         final: The call has ended.
         exception: What the body, a validator or a hook raised. It is not stored.
         reused_from: The id of the call whose remembered result this is.
-        parent: The id of the call whose body made this one. The model never saw such a call.
+        parent: In `take_updates()`, the id of the call in this conversation whose body made this
+            one. The model never saw such a call, so it must not be given a reply to it.
     """
 
     call_id: str

@@ -1,0 +1,207 @@
+"""The checks between a call's arrival and the scheduler. A call that fails one changes nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+from toolrt import _log
+from toolrt._arguments import InvalidArguments, as_text
+from toolrt._call import RUNNING, Call, Key
+from toolrt._request import Arguments, ToolCall
+from toolrt._results.outcomes import about
+from toolrt._results.result import Status, ToolResult
+from toolrt._run.context import RunContext
+
+if TYPE_CHECKING:
+    from toolrt._define.tool import Tool
+    from toolrt._schedule.turn import Turn
+    from toolrt._session.opener import Opener
+
+_serials = itertools.count(1)
+_id_prefix = ""
+
+
+def _choose_id_prefix() -> None:
+    global _id_prefix
+    _id_prefix = f"toolrt_{os.urandom(6).hex()}_"
+
+
+_choose_id_prefix()
+if hasattr(os, "register_at_fork"):  # Equal ids from two workers would pass for redeliveries.
+    os.register_at_fork(after_in_child=_choose_id_prefix)
+
+
+def admit(
+    opener: Opener,
+    name: str | ToolCall,
+    arguments: Arguments,
+    call_id: str | None,
+    turn: Turn | None = None,
+) -> Call:
+    """Give the call that answers a request, with a claim on its reply for the caller.
+
+    The call may have been refused already, or be an older one that this request redelivers.
+    The caller must follow with `Engine.carry_out`.
+    """
+    engine = opener.engine
+    if not opener.accepting:
+        opener.check_accepting()
+    if asyncio._get_running_loop() is not engine.runner.loop:
+        raise RuntimeError("Make calls on the runtime's event loop: use call_soon_threadsafe.")
+    incomplete, approved = False, None
+    if type(name) is not str:
+        name, arguments, call_id, incomplete, approved = _unpack(name, arguments, call_id)
+
+    tool = opener.catalog.by_name.get(name)
+    if tool is not None and tool.enabled is not None and not opener.offers(tool):
+        tool = None
+    if not call_id:
+        call_id = f"{_id_prefix}{next(_serials)}"
+    elif type(call_id) is not str:
+        call_id = str(call_id)
+    conversation = opener.conversation
+    call = Call(call_id, name if tool is None else tool.name, opener, copy_context())
+    if (parent := engine.runner.current.get()) is not None and parent.state is RUNNING:
+        call.parent = parent
+        if parent.opener.conversation is conversation:
+            call.parent_id = parent.id
+
+    # A redelivery is answered even if its tool has been removed since.
+    if call_id in conversation.by_id and not incomplete:
+        original = conversation.original(call, arguments, engine.settings.max_argument_bytes)
+        if original is not None and not _waits_for_ancestor(call, original):
+            original.wanted += 1
+            original.claims += 1
+            if turn is not None and original.reply is None:
+                turn.join(original)
+            return original
+
+    if engine.settings.instruments:
+        _instrument(call, tool, arguments)
+    try:
+        if tool is None:
+            refusal: ToolResult | None = _unknown(call)
+        elif incomplete:
+            refusal = engine.outcomes.say(call, Status.INVALID, "incomplete")
+        else:
+            refusal = _schedule(call, tool, arguments, approved, turn)
+    except InvalidArguments as error:
+        faults = "\n".join(f"- {fault}" for fault in error.faults)
+        refusal = engine.outcomes.say(call, Status.INVALID, "invalid", faults=faults)
+    except KeyboardInterrupt:  # This is the host's own task.
+        raise
+    except BaseException as error:
+        refusal = engine.outcomes.raised(call, error)
+    if refusal is not None:
+        engine.conclude(call, refusal)
+    return call
+
+
+def _schedule(
+    call: Call,
+    tool: Tool[Any, Any, Any],
+    arguments: Arguments,
+    approved: bool | None,
+    turn: Turn | None,
+) -> ToolResult | None:
+    """Validate a call and offer it to the scheduler. Gives its result if it will not run."""
+    opener, plan = call.opener, tool._plan
+    engine, conversation = opener.engine, opener.conversation
+    call.tool = tool
+    call.text = text = as_text(arguments, engine.settings.max_argument_bytes)
+    confirmed = False
+    if tool.on_duplicate == "confirm":
+        text, confirmed = plan.split_confirmation(text)
+    call.args = args = plan.validate(text)
+
+    if approved is False:
+        return engine.outcomes.say(call, Status.DENIED, "denied")
+    if tool.needs_approval and not approved:  # noqa: SIM102
+        if tool.needs_approval is True or tool.needs_approval(args):
+            return engine.outcomes.say(call, Status.NEEDS_APPROVAL, "needs_approval")
+
+    lane = memo = None
+    if tool.on_duplicate != "allow" or tool.remember:
+        lane, memo = _keys(call)
+    call.cancellable = plan.cancellable
+    call.limit = tool.max_concurrency or (None if plan.is_async else engine.settings.max_threads)
+    remote = engine.remote
+    if remote is not None and (lane or memo or plan.cancellable):
+        call.holds = 1  # The coordinator applies the policy and the memory, then lifts this.
+    else:
+        remote, call.lane, call.memo = None, lane, memo
+        if memo is not None and (remembered := engine.scheduler.recall(call)):
+            return remembered
+
+    room = len(conversation.calls) < opener.max_in_flight
+    if engine.events.swamped and engine.events.is_behind(opener):
+        room = False
+    if (refusal := engine.scheduler.admit(call, confirmed, turn, room)) is not None:
+        verdict, other = refusal
+        own = other is not None and other.opener.conversation is conversation
+        committed = other is not None and other.tool._plan.cancellable
+        return engine.outcomes.refused(
+            call, verdict, other.id if other and own else None, committed
+        )
+    conversation.add(call)
+    opener.busy += 1
+    if remote is not None:
+        remote.claim(call, lane, memo, confirmed)
+    return None
+
+
+def _keys(call: Call) -> tuple[Key | None, Key | None]:
+    """Give the key under which the call has duplicates, and the one that remembers it."""
+    tool, plan = call.tool, call.tool._plan
+    session = call.opener.conversation.key
+    tenant = session[0]
+    sharers: tuple[str | None, ...] = session
+    if tool.duplicate_within == "global":
+        sharers = ()
+    elif tool.duplicate_within == "tenant" and tenant is not None:
+        sharers = (tenant,)
+    key = plan.key(call.args)
+    lane = None if tool.on_duplicate == "allow" else (sharers, tool.name, key)
+    if not tool.remember:
+        return lane, None
+    if tool.duplicate_key == "name":
+        key = plan.fingerprint(call.args)
+    return lane, (sharers or (tenant,), tool.name, key)  # A result never crosses tenants.
+
+
+def _unpack(
+    request: object, arguments: Arguments, call_id: str | None
+) -> tuple[str, Arguments, str | None, bool, bool | None]:
+    if not isinstance(request, ToolCall):
+        return str(request), arguments, call_id, False, None
+    if arguments is not None or call_id is not None:
+        raise TypeError("Pass either a ToolCall, or a name with its arguments and call_id.")
+    name = str(request.name)
+    return name, request.arguments, request.call_id, request.incomplete, request.approved
+
+
+def _waits_for_ancestor(call: Call, original: Call) -> bool:
+    """Whether a nested redelivery would deadlock. If so, it is judged as a new call."""
+    scheduler = call.opener.engine.scheduler
+    return call.parent is not None and scheduler.waits_for(original, call.parent.lineage())
+
+
+def _unknown(call: Call) -> ToolResult:
+    outcomes = call.opener.engine.outcomes
+    if nearest := call.opener.nearest(call.name):
+        return outcomes.say(call, Status.UNKNOWN_TOOL, "unknown_tool", nearest=", ".join(nearest))
+    return outcomes.say(call, Status.UNKNOWN_TOOL, "no_tools")
+
+
+def _instrument(call: Call, tool: Tool[Any, Any, Any] | None, arguments: Arguments) -> None:
+    assert call.context is not None
+    call.finishers = []
+    for instrument in call.opener.engine.settings.instruments:
+        try:
+            call.finishers.append(call.context.run(instrument, RunContext(call), tool, arguments))
+        except Exception as error:
+            _log.error("instrument failed", error, **about(call))

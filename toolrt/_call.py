@@ -1,0 +1,135 @@
+"""The record of one call, and its lifecycle.
+
+    NEW ──admit──▶ WAITING ──grant──▶ READY ──begin──▶ RUNNING ──▶ ENDED
+     │                │                 │                            ▲
+     └─ refused       └─ withdrawn      └─ withdrawn or reused ──────┘
+
+WAITING  held up by a duplicate, a sequential call, a limit or the coordinator.
+READY    owns its slots, but its task has not taken a step.
+RUNNING  its body has begun. A stop is only a request; the call stays here until the body ends.
+
+The scheduler makes every move but `begin`, which the runner makes as it enters the body.
+Replying is apart from ending: a RUNNING call that has a reply is in the background.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextvars import Context
+from enum import Enum
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from toolrt._coordination import Claim
+    from toolrt._define.tool import Tool
+    from toolrt._results.result import Status, ToolResult
+    from toolrt._run.scope import OneShotScope
+    from toolrt._schedule.slots import Gate
+    from toolrt._schedule.turn import Stage
+    from toolrt._session.opener import Opener
+
+# Who shares it (a prefix of "tenant, session id"), the tool's name, and the tool's own key.
+Key: TypeAlias = tuple[tuple[str | None, ...], str, str]
+
+
+class State(Enum):
+    NEW = "new"
+    WAITING = "waiting"
+    READY = "ready"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+# Reading a member off its class is slow enough to show in a dispatch.
+NEW, WAITING, READY, RUNNING, ENDED = State
+
+
+class Call:
+    """One call. Each group of fields is written by the layer that heads it."""
+
+    __slots__ = (  # noqa: RUF023
+        "id", "name", "opener", "tool", "text", "args", "context", "parent", "parent_id",
+        "lane", "memo", "limit", "finishers", "claim",
+        "state", "cancellable", "stop", "forced", "holds", "queued", "gate", "barrier", "stages",
+        "children",
+        "task", "scope", "timers", "on_thread", "returned",
+        "reply", "latest", "wanted", "claims", "watchers", "reply_told", "latest_told", "waiters",
+    )  # fmt: skip
+
+    # Admission sets these four only for a call that passes its checks.
+    tool: Tool[Any, Any, Any]
+    text: str | bytes  # The arguments as sent, which the body cannot alter.
+    args: Any
+    limit: int | None  # How many bodies of this tool may run at once.
+
+    def __init__(self, id: str, name: str, opener: Opener, context: Context) -> None:
+        # Admission
+        self.id = id
+        self.name = name
+        self.opener = opener
+        self.context: Context | None = context  # Dropped at the end: it refers back to the call.
+        self.parent: Call | None = None  # The call whose body made this one, until this one ends.
+        self.parent_id: str | None = None  # Set only within one conversation.
+        self.lane: Key | None = None  # Calls with equal lanes are duplicates.
+        self.memo: Key | None = None  # Calls with equal memos share a remembered result.
+        self.finishers: list[Callable[[ToolResult], object]] | None = None  # From instruments.
+        self.claim: Claim | None = None  # Set while a coordinator holds keys for the call.
+
+        # Scheduler
+        self.state = NEW
+        self.cancellable = False  # CANCELLABLE, and not yet committed.
+        self.stop: Status | None = None  # Why it was asked to stop. The first reason stands.
+        self.forced = False  # It was stopped although not cancellable.
+        self.holds = 0  # How many of lane, turn and coordinator it still waits for.
+        self.queued = False  # One of the holds is its lane's.
+        self.gate: Gate | None = None  # Set while it holds, or waits for, a slot.
+        self.barrier: Stage | None = None  # Set while one of the holds is its turn's.
+        self.stages: tuple[Stage, ...] = ()  # The stages that wait for its reply.
+        self.children: set[Call] | None = None  # Its nested calls in flight.
+
+        # Runner
+        self.task: asyncio.Task[None] | None = None
+        self.scope: OneShotScope | None = None
+        self.timers: dict[str, asyncio.TimerHandle] | None = None
+        self.on_thread = False
+        self.returned = False  # The body has returned, and only middleware is left.
+
+        # Mailbox
+        self.reply: ToolResult | None = None
+        self.latest: ToolResult | None = None  # The reply, until an update follows it.
+        self.wanted = 1  # Deliveries of this call whose caller has not given up.
+        self.claims = 1  # Callers that will return the reply, or else hand it back.
+        self.watchers = 0  # The same, for the final result.
+        self.reply_told = False  # Returned to a caller, or posted in the mailbox.
+        self.latest_told = False
+        self.waiters: list[asyncio.Future[None]] | None = None  # Woken by each new result.
+
+    @property
+    def concluded(self) -> bool:
+        """Whether the final result is known."""
+        return self.latest is not None and self.latest.final
+
+    def lineage(self) -> set[Call]:
+        """This call and its ancestors, as far up as they are still running."""
+        line = set()
+        call: Call | None = self
+        while call is not None and call.state is RUNNING:
+            line.add(call)
+            call = call.parent
+        return line
+
+    def next_result(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        """Give a future that resolves when the call next has a result."""
+        waiter = loop.create_future()
+        if self.waiters is None:
+            self.waiters = [waiter]
+        else:  # Pruned, so that a host that polls with a timeout leaves nothing behind.
+            self.waiters = [*(other for other in self.waiters if not other.done()), waiter]
+        return waiter
+
+    async def until_concluded(self) -> ToolResult:
+        while self.latest is None or not self.latest.final:
+            await self.next_result(asyncio.get_running_loop())
+        return self.latest

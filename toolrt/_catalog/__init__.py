@@ -1,0 +1,1 @@
+"""Which tools are on offer: lists, mappings, and toolsets that change."""

@@ -1,0 +1,42 @@
+"""Two tools with which a model manages its own conversation's calls."""
+
+from typing import Any
+
+from toolrt._define.decorator import tool
+from toolrt._errors import NotCancellableError, ToolError
+from toolrt._results.content import to_data
+from toolrt._results.outcomes import clip
+from toolrt._run.context import RunContext
+
+
+@tool
+async def list_running_calls(ctx: RunContext[Any]) -> list[dict[str, Any]]:
+    """List the tool calls in this conversation that have not finished."""
+    return [
+        {
+            "call_id": call.call_id,
+            "name": call.name,
+            "arguments": to_data(call.arguments),
+            "state": call.state,
+            "cancellable": call.cancellable,
+        }
+        for call in ctx.session.in_flight()
+        # A nested call's arguments came from a body, and are not for the model.
+        if call.name != ctx.name and call.parent is None
+    ]
+
+
+@tool
+async def cancel_call(call_id: str, ctx: RunContext[Any]) -> str:
+    """Cancel a tool call in this conversation that has not finished.
+
+    Args:
+        call_id: The call's id, from list_running_calls.
+    """
+    messages = ctx._call.opener.engine.settings.messages
+    fields = {"name": ctx.name, "call_id": ctx.call_id, "other_id": clip(call_id)}
+    try:
+        stopped = await ctx.session.cancel(call_id)
+    except NotCancellableError:
+        raise ToolError(messages.say("cancel_refused", **fields)) from None
+    return messages.say("cancel_done" if stopped else "cancel_not_running", **fields)

@@ -1,0 +1,130 @@
+"""Joins the parts: carries out the scheduler's orders, and hands each result on.
+
+admission ─▶ scheduler ─▶ runner ─▶ outcomes ─▶ mailbox and events
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from toolrt import _log
+from toolrt._call import READY, Call
+from toolrt._catalog.mount import Mounts
+from toolrt._results.outcomes import Outcomes, about
+from toolrt._results.result import Status, ToolResult
+from toolrt._run.runner import Runner
+from toolrt._schedule.memory import Memory
+from toolrt._schedule.scheduler import START, STOP, Scheduler
+from toolrt._session.events import Events
+from toolrt._session.stats import Tally
+
+if TYPE_CHECKING:
+    from toolrt._coordination import Remote
+    from toolrt._session.conversation import Conversation
+    from toolrt._session.opener import Opener
+    from toolrt._settings import Settings
+
+
+class Engine:
+    """The state that all of a runtime's sessions share."""
+
+    def __init__(self, settings: Settings) -> None:
+        memory = Memory(self._now, settings.max_remembered, settings.max_remembered_size)
+        self.settings = settings
+        self.scheduler = Scheduler(settings.max_in_flight, settings.max_concurrency, memory)
+        self.runner = Runner(self, settings.middleware, settings.timeout, settings.cancel_grace)
+        self.outcomes = Outcomes(settings.messages, settings.max_content_chars)
+        self.events = Events(self.runner)
+        self.mounts = Mounts(self.runner)
+        self.tally = Tally()
+        self.remote: Remote | None = None
+        self.accepting = False  # Started, and not closing.
+        self.openers: set[Opener] = set()  # From their opening until their drain has finished.
+        self.conversations: dict[tuple[str | None, str | None], Conversation] = {}
+        self.closers: set[Call] = set()  # The calls whose bodies are waiting in `aclose`.
+
+    def calls(self) -> list[Call]:
+        return [call for conversation in self.conversations.values() for call in conversation.calls]
+
+    def carry_out(self, eager: Call | None = None) -> None:
+        """Do what the scheduler has decided. Follows every step that may have given orders."""
+        orders = self.scheduler.orders
+        while orders:
+            order, call = orders.popleft()
+            if order is START:
+                if call.state is not READY:
+                    continue
+                # The call that it waited behind may have left the answer.
+                if call.memo is not None and (result := self.scheduler.recall(call)):
+                    self.scheduler.end(call)
+                    self.conclude(call, result)
+                else:
+                    self.runner.start(call, call is eager)
+            elif order is STOP:
+                self.runner.stop(call)
+            else:
+                self.conclude(call, self.outcomes.stopped(call, started=False))
+
+    def cancel(self, calls: Iterable[Call], force: bool = False) -> list[Call]:
+        """Stop those of the calls that can be stopped, and give the others."""
+        unstoppable = [
+            c for c in list(calls) if not self.scheduler.stop(c, Status.CANCELLED, force)
+        ]
+        self.carry_out()
+        return unstoppable
+
+    def end(self, call: Call, result: ToolResult) -> None:
+        """Take an admitted call's final result."""
+        self.scheduler.end(call, result)
+        if call.latest is not None and call.latest.final:
+            _log.warning("abandoned call ended", None, status=result.status.value, **about(call))
+        else:
+            self.conclude(call, result)
+        if self.scheduler.orders:
+            self.carry_out()
+
+    def conclude(self, call: Call, result: ToolResult) -> None:
+        """Publish a call's final result, refusals included."""
+        if (claim := call.claim) is not None and claim.release(result):
+            return  # Other workers must hear first. The claim comes back here when they have.
+        opener = call.opener
+        was_in_flight = opener.conversation.remove(call)
+        self.answer(call, result)
+        self.tally.count(result)
+        call.context = call.parent = None
+        if call.finishers is not None:
+            for finish in call.finishers:
+                try:
+                    finish(result)
+                except BaseException as error:
+                    _log.error("instrument failed", error, **about(call))
+        if self.events.listeners or opener.listeners:
+            self.events.finished(call, result)
+        if was_in_flight:
+            opener.busy -= 1
+            if not opener.accepting:
+                opener.check_idle()
+
+    def answer(self, call: Call, result: ToolResult) -> None:
+        """Give the call a result: its reply if it has none, else an update."""
+        if call.reply is None:
+            call.reply = call.latest = result
+            if call.stages:
+                self.scheduler.replied(call)
+            if call.claim is not None and not result.final:
+                call.claim.replied(result)
+        else:
+            call.opener.conversation.mailbox.supersede(call, result)
+        if not call.claims:
+            call.opener.conversation.mailbox.post(call)
+        if call.waiters is not None:
+            waiters, call.waiters = call.waiters, None
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+    @staticmethod
+    def _now() -> float:
+        return asyncio.get_running_loop().time()

@@ -1,0 +1,1 @@
+"""Running bodies: tasks, cancel scopes, threads and deadlines."""

@@ -1,0 +1,181 @@
+"""The only place that spawns a task or cancels a body.
+
+Tasks live in an `asyncio.TaskGroup`, which costs far less per task than anyio's. No exception may
+reach that group, or it would cancel every other call.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from toolrt import _log
+from toolrt._call import ENDED, READY, RUNNING, Call
+from toolrt._results.outcomes import about
+from toolrt._results.result import Status
+from toolrt._run.body import Middleware, on_thread, through
+from toolrt._run.context import RunContext
+from toolrt._run.scope import OneShotScope
+
+if TYPE_CHECKING:
+    from toolrt._engine import Engine
+
+
+class Runner:
+    """Runs bodies, and the runtime's own services, in one task group."""
+
+    # Set by `bind`, each time that the runtime starts.
+    loop: asyncio.AbstractEventLoop
+    _group: asyncio.TaskGroup
+    _context: Context
+    _can_be_eager: bool
+
+    def __init__(
+        self, engine: Engine, middleware: Sequence[Middleware], timeout: float | None, grace: float
+    ) -> None:
+        self.grace = grace
+        self.abandoned = False  # A forced close has given up on the services that are left.
+        self.services: set[asyncio.Task[None]] = set()
+        # Each runtime has its own, so a call into another runtime is not a nested call.
+        self.current: ContextVar[Call | None] = ContextVar("toolrt call", default=None)
+        self.in_service: ContextVar[bool] = ContextVar("toolrt service", default=False)
+        self._engine = engine
+        self._middleware = tuple(middleware)
+        self._timeout = timeout
+        self._scope_class: type[anyio.CancelScope] | None = None
+
+    def bind(self, group: asyncio.TaskGroup, context: Context) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.abandoned = False
+        self._group = group
+        self._context = context
+        self._can_be_eager = sys.version_info >= (3, 14) and _takes_eager_start(self.loop)
+
+    def on_loop(self) -> bool:
+        return asyncio._get_running_loop() is self.loop
+
+    def serve(self, name: str, service: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run a job of the runtime's own, such as a listener or a drain, in the group."""
+
+        async def guarded() -> None:
+            self.in_service.set(True)
+            try:
+                await service()
+            except Exception as error:
+                _log.error("service failed", error, service=name)
+
+        task = self._group.create_task(guarded(), name=name, context=self._context.copy())
+        self.services.add(task)
+        task.add_done_callback(self.services.discard)
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        for task in self.services:
+            _log.error("service abandoned", service=task.get_name())
+            task.cancel()
+
+    def start(self, call: Call, eager: bool) -> None:
+        """Spawn a READY call. Only if `eager` may its body begin before this returns."""
+        spawn: Callable[..., asyncio.Task[None]] = self._group.create_task
+        has_factory = self.loop.get_task_factory() is not None
+        if eager and self._can_be_eager and not has_factory:
+            task = spawn(self._run(call, False), context=call.context, eager_start=True)
+        else:  # A task factory may be eager, so under one the body first waits a tick.
+            task = spawn(self._run(call, has_factory), context=call.context)
+        if call.state is not ENDED:
+            call.task = task
+
+    def stop(self, call: Call) -> None:
+        """Cancel a RUNNING body now, and once more after each `cancel_grace`."""
+        if call.state is not RUNNING:
+            return
+        if call.scope is not None:
+            if call.forced or not call.returned:
+                call.scope.cancel()
+        elif call.task is not None and not call.on_thread:
+            call.task.cancel()  # A forced close, on a tool that has paid for no scope.
+        self._after(call, self.grace, self._insist)
+
+    async def _run(self, call: Call, hold_back: bool) -> None:
+        engine = self._engine
+        try:
+            if hold_back:
+                await asyncio.sleep(0)
+            if call.state is not READY:  # Withdrawn since it was spawned.
+                return
+            call.state = RUNNING
+            self.current.set(call)
+            tool = call.tool
+            plan = tool._plan
+            if (timeout := tool.timeout or self._timeout) is not None:
+                self._after(call, timeout, self._expire)
+            if plan.cancellable:
+                call.scope = self._new_scope(call).__enter__()
+            try:
+                if engine.events.listeners or call.opener.listeners:
+                    engine.events.started(call)
+                if self._middleware:
+                    output = await through(self._middleware, call, RunContext(call))
+                else:
+                    ctx = RunContext(call) if plan.wants_context else None
+                    if plan.is_async:
+                        output = await plan.invoke(call.args, ctx)
+                    else:
+                        output = await on_thread(call, call.args, ctx)
+            finally:
+                if call.scope is not None:
+                    call.scope.__exit__()
+        except BaseException as error:
+            if call.state is ENDED or self.loop.is_closed():
+                return
+            result = engine.outcomes.raised(call, error)
+        else:
+            result = engine.outcomes.returned(call, output)
+        call.task = call.scope = None
+        if call.timers is not None:
+            for timer in call.timers.values():
+                timer.cancel()
+            call.timers = None
+        engine.end(call, result)
+
+    def _new_scope(self, call: Call) -> OneShotScope:
+        if self._scope_class is None:  # `anyio.CancelScope()` looks up the backend every time.
+            self._scope_class = type(anyio.CancelScope())
+        call.task = asyncio.current_task(self.loop)
+        assert call.task is not None
+        return OneShotScope(self._scope_class, call.task)
+
+    def _after(self, call: Call, delay: float, action: Callable[[Call], None]) -> None:
+        if call.timers is None:
+            call.timers = {}
+        call.timers[action.__name__] = self.loop.call_later(delay, action, call)
+
+    def _insist(self, call: Call) -> None:
+        _log.warning("call is still running after it was cancelled", **about(call))
+        self.stop(call)
+
+    def _expire(self, call: Call) -> None:
+        stopping = self._engine.scheduler.stop(call, Status.TIMED_OUT)
+        self._engine.carry_out()
+        if stopping and not call.on_thread:
+            self._after(call, self.grace, self._overdue)
+        else:
+            self._overdue(call)
+
+    def _overdue(self, call: Call) -> None:
+        if not call.concluded:
+            result = self._engine.outcomes.say(call, Status.TIMED_OUT, "overdue")
+            result.final = False
+            self._engine.answer(call, result)
+            self._engine.carry_out()
+
+
+def _takes_eager_start(loop: asyncio.AbstractEventLoop) -> bool:
+    parameters = inspect.signature(loop.create_task).parameters
+    return "eager_start" in parameters or "kwargs" in parameters

@@ -1,0 +1,27 @@
+"""Waits that a cancel does not cut short."""
+
+import asyncio
+from typing import Any
+
+import anyio
+
+
+async def wait_out(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:
+    """Wait for the first of the futures. A cancel is held back, and raised afterwards."""
+    cancelled = None
+    if not any(future.done() for future in futures):
+        # Without the shield, a cancelled anyio scope around the caller would make this spin.
+        with anyio.CancelScope(shield=True):
+            while True:
+                try:
+                    await asyncio.wait(futures, timeout=timeout, return_when="FIRST_COMPLETED")
+                    break
+                except asyncio.CancelledError as error:
+                    cancelled = error
+    if cancelled is not None:
+        raise cancelled
+
+
+def resolve(future: asyncio.Future[None] | None) -> None:
+    if future is not None and not future.done():
+        future.set_result(None)

@@ -1,0 +1,57 @@
+"""The duplicate policies. One function decides them, in one process or across many."""
+
+from collections.abc import Collection
+from enum import Enum
+from typing import Protocol, TypeVar
+
+
+class Verdict(Enum):
+    """What happens to a new call."""
+
+    RUN = "run"
+    WAIT = "wait"  # Until every earlier holder has ended.
+    REPLACE = "replace"  # Stop every earlier holder, then wait likewise.
+    REJECT = "reject"
+    UNREPLACEABLE = "unreplaceable"
+    CONFIRM = "confirm"
+    # The scheduler adds these two of its own.
+    OVERLOADED = "overloaded"
+    DEADLOCK = "deadlock"
+
+    @property
+    def admits(self) -> bool:
+        return self in _ADMITTING
+
+
+_ADMITTING = (Verdict.RUN, Verdict.WAIT, Verdict.REPLACE)
+
+
+class Holder(Protocol):
+    """A call in flight under the same tool and key."""
+
+    @property
+    def cancellable(self) -> bool:
+        """It is CANCELLABLE and has not committed."""
+
+
+H = TypeVar("H", bound=Holder)
+
+
+def decide(policy: str, holders: Collection[H], confirmed: bool) -> tuple[Verdict, H | None]:
+    """Judge a new call against the holders of its key, oldest first.
+
+    Gives the verdict and, for a refusal, the holder to name.
+    """
+    oldest = next(iter(holders), None)
+    if oldest is None or policy == "allow":
+        return Verdict.RUN, None
+    if policy == "reject":
+        return Verdict.REJECT, oldest
+    if policy == "confirm":
+        return (Verdict.RUN, None) if confirmed else (Verdict.CONFIRM, oldest)
+    if policy == "queue":
+        return Verdict.WAIT, None
+    for holder in holders:
+        if not holder.cancellable:
+            return Verdict.UNREPLACEABLE, holder
+    return Verdict.REPLACE, None

@@ -1,0 +1,167 @@
+"""Arrivals and endings in, orders out.
+
+Nothing here awaits or calls user code, so each step is atomic without a lock. Decisions go to
+`orders` rather than to callbacks: a callback could reach a listener, and a listener could come
+back in halfway through a step.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Collection
+from dataclasses import replace
+from enum import Enum
+
+from toolrt._call import ENDED, READY, RUNNING, WAITING, Call, Key
+from toolrt._results.result import Status, ToolResult
+from toolrt._schedule.memory import Memory
+from toolrt._schedule.policy import Verdict, decide
+from toolrt._schedule.slots import Slots
+from toolrt._schedule.turn import Turn
+from toolrt._schedule.waits import waits_for
+
+
+class Order(Enum):
+    START = "start"  # It is READY: spawn its task, unless it has been withdrawn since.
+    STOP = "stop"  # It is RUNNING: cancel its body.
+    WITHDRAWN = "withdrawn"  # It ENDED without starting: say so.
+
+
+START, STOP, WITHDRAWN = Order
+Refusal = tuple[Verdict, Call | None]
+
+
+class Scheduler:
+    """Tracks the calls in flight per tool name and key."""
+
+    def __init__(self, max_in_flight: int, max_concurrency: int | None, memory: Memory) -> None:
+        self.orders: deque[tuple[Order, Call]] = deque()
+        self.size = 0  # Calls admitted and not ENDED.
+        self._max_in_flight = max_in_flight
+        self._memory = memory
+        self._slots = Slots(max_concurrency)
+        # No lane is empty, and its first call is never `queued`.
+        self._lanes: dict[Key, OrderedDict[Call, None]] = {}
+
+    def admit(
+        self, call: Call, confirmed: bool = False, turn: Turn | None = None, room: bool = True
+    ) -> Refusal | None:
+        """Take in a NEW call, or refuse it and change nothing.
+
+        `room` is false if the call's session is at its own limit.
+        """
+        verdict = None
+        lane = None if call.lane is None else self._lanes.get(call.lane)
+        if lane is not None:
+            verdict, holder = decide(call.tool.on_duplicate, lane, confirmed)
+            if not verdict.admits:
+                return verdict, holder
+        if not room or self.size >= self._max_in_flight:
+            return Verdict.OVERLOADED, None
+
+        call.queued = verdict is not None and verdict is not Verdict.RUN
+        if (parent := call.parent) is not None:
+            if self.waits_for(call, parent.lineage()):
+                return Verdict.DEADLOCK, None
+            if parent.children is None:
+                parent.children = set()
+            parent.children.add(call)
+
+        self.size += 1
+        call.state = WAITING
+        if turn is not None and (stage := turn.join(call)) is not None:
+            stage.held.append(call)
+            call.barrier = stage
+            call.holds += 1
+        if lane is not None:
+            call.holds += call.queued
+            older = list(lane) if verdict is Verdict.REPLACE else []
+            lane[call] = None
+            if call.queued:
+                # Newest first, or withdrawing one would promote the next.
+                for victim in reversed(older):
+                    self.stop(victim, Status.REPLACED)
+                return None
+        elif call.lane is not None:
+            lane = self._lanes[call.lane] = OrderedDict()
+            lane[call] = None
+        if not call.holds:
+            self._advance(call)
+        return None
+
+    def recall(self, call: Call) -> ToolResult | None:
+        """Give the remembered result that answers a NEW or READY call, if there is one."""
+        if call.memo is None:
+            return None
+        if call.state is not READY and call.tool.on_duplicate == "replace":  # noqa: SIM102
+            if call.lane in self._lanes:  # The last call wins, so first it stops the older one.
+                return None
+        result = self._memory.recall(call.memo)
+        return result and replace(result, call_id=call.id, reused_from=result.call_id)
+
+    def lift(self, call: Call) -> None:
+        """Remove one of the call's holds."""
+        call.holds -= 1
+        if not call.holds and call.state is WAITING:
+            self._advance(call)
+
+    def commit(self, call: Call) -> bool:
+        """Make the call not cancellable, unless it has been asked to stop."""
+        if call.stop is None:
+            call.cancellable = False
+        return call.stop is None
+
+    def stop(self, call: Call, reason: Status, force: bool = False) -> bool:
+        """Withdraw a call or ask its body to stop. False if it has to be left to finish."""
+        if call.state is ENDED or call.stop is not None:
+            return True
+        if call.state is not RUNNING:
+            call.stop = reason
+            self.orders.append((WITHDRAWN, call))
+            self.end(call)
+        elif call.cancellable or force:
+            call.stop = reason
+            call.forced = not call.cancellable
+            self.orders.append((STOP, call))
+        return call.stop is not None
+
+    def replied(self, call: Call) -> None:
+        """Open the barriers that waited for the call's reply."""
+        stages, call.stages = call.stages, ()
+        for stage in stages:
+            for held in stage.turn.replied(call, stage):
+                held.barrier = None
+                self.lift(held)
+
+    def end(self, call: Call, result: ToolResult | None = None) -> None:
+        """Free all that an admitted call holds. Call it once, when its body has really ended."""
+        assert call.state is not ENDED, "a call ends once"
+        call.state = ENDED
+        self.size -= 1
+        if call.memo is not None and result and result.status is Status.OK:  # noqa: SIM102
+            if result.reused_from is None:  # Or repeats would keep a result alive for ever.
+                self._memory.store(call.memo, replace(result), call.tool.remember)
+        if call.parent is not None and call.parent.children:
+            call.parent.children.discard(call)
+        if call.gate is not None:
+            for successor in self._slots.release(call, call.gate):
+                self._grant(successor)
+        if call.lane is not None:
+            lane = self._lanes[call.lane]
+            del lane[call]
+            if not lane:
+                del self._lanes[call.lane]
+            elif (first := next(iter(lane))).queued:
+                first.queued = False
+                self.lift(first)
+
+    def waits_for(self, call: Call, others: Collection[Call]) -> bool:
+        """Whether the call might be unable to end until one of `others` has."""
+        return waits_for(call, others, self._lanes, self._slots)
+
+    def _advance(self, call: Call) -> None:
+        unlimited = call.limit is None and self._slots.limit is None
+        if unlimited or self._slots.acquire(call):
+            self._grant(call)
+
+    def _grant(self, call: Call) -> None:
+        call.state = READY
+        self.orders.append((START, call))

@@ -1,0 +1,41 @@
+"""Finds out whether one call waits for another, so that a nested call cannot deadlock.
+
+It errs towards yes: a body is taken to await all its nested calls, and a call that needs one
+slot of a full limit is taken to wait for every holder.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from toolrt._call import READY, RUNNING, Call, Key
+from toolrt._schedule.slots import Slots
+
+
+def waits_for(
+    call: Call, others: Collection[Call], lanes: Mapping[Key, Iterable[Call]], slots: Slots
+) -> bool:
+    seen, frontier = {call}, [call]
+    cursors: dict[Key, Iterator[Call]] = {}  # Each lane is walked once, however many wait in it.
+    passed: set[Call] = set()
+
+    def blockers(waiter: Call) -> Iterator[Call]:
+        if waiter.state is RUNNING:
+            yield from waiter.children or ()
+        elif waiter.state is not READY:
+            yield from slots.blockers(waiter)
+            if waiter.barrier is not None:
+                yield from waiter.barrier.turn.ahead_of(waiter.barrier)
+            if waiter.queued and waiter.lane is not None and waiter not in passed:
+                for ahead in cursors.setdefault(waiter.lane, iter(lanes[waiter.lane])):
+                    passed.add(ahead)
+                    yield ahead
+                    if ahead is waiter:
+                        break
+
+    while frontier:
+        current = frontier.pop()
+        if current in others:
+            return True
+        fresh = set(blockers(current)) - seen
+        seen |= fresh
+        frontier += fresh
+    return False

@@ -1,0 +1,141 @@
+"""Closing a session: refuse, cancel what can be, and wait for the rest.
+
+The waiting is done by a task of the runtime's, so that it goes on whatever becomes of the caller.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from toolrt import _log
+from toolrt._call import RUNNING, Call
+from toolrt._results.outcomes import about
+from toolrt._results.result import Status
+from toolrt._run.waiting import resolve, wait_out
+
+if TYPE_CHECKING:
+    from toolrt._engine import Engine
+    from toolrt._session.opener import Opener
+
+
+class Patience:
+    """Endless, until the earliest timeout that any closer has given runs out."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, grace: float) -> None:
+        self._loop = loop
+        self._grace = grace
+        self._expired = loop.create_future()
+        self._timers: list[asyncio.TimerHandle] = []
+
+    def limit(self, timeout: float | None) -> None:
+        if timeout is not None:
+            self._timers.append(self._loop.call_later(timeout, resolve, self._expired))
+
+    async def wait(
+        self, future: asyncio.Future[Any], force: Callable[[], object] | None = None
+    ) -> bool:
+        """Wait for a future; past the timeout, use force and wait the grace. False if in vain."""
+        with suppress(asyncio.CancelledError):  # Only a dying loop cancels the runtime's tasks.
+            await wait_out(future, self._expired)
+        if not future.done():
+            if force is not None:
+                force()
+            with suppress(asyncio.CancelledError):
+                await wait_out(future, timeout=self._grace)
+        return future.done()
+
+    def dispose(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+
+
+class Drain:
+    def __init__(self, opener: Opener) -> None:
+        runner = opener.engine.runner
+        self.patience = Patience(runner.loop, runner.grace)
+        self.idle = runner.loop.create_future()
+        self.done = runner.loop.create_future()
+        self._opener = opener
+
+    async def run(self) -> None:
+        opener = self._opener
+        opener.check_idle()
+        if not await self.patience.wait(self.idle, self._force):
+            self._abandon()
+        if opener.owns_catalog:
+            for teardown in opener.catalog.close():
+                await self.patience.wait(teardown)
+        self.patience.dispose()
+        opener.leave()
+        resolve(self.done)
+
+    def _force(self) -> None:
+        calls = self._opener.calls()
+        _report(_log.warning, "close timed out, and is cancelling", calls)
+        self._opener.engine.cancel(calls, force=True)
+
+    def _abandon(self) -> None:
+        """Answer for the bodies that will not end. They keep their keys and slots until they do."""
+        engine = self._opener.engine
+        for call in self._opener.calls():
+            _log.error("call abandoned", **about(call))
+            call.claim = None
+            engine.conclude(call, engine.outcomes.say(call, Status.CANCELLED, "outcome_unknown"))
+        engine.carry_out()
+
+
+def begin_close(opener: Opener, timeout: float | None) -> Drain | None:
+    """Start closing, or join a close. Gives None if there is nothing left to wait for."""
+    if opener.accepting:
+        opener.accepting = False
+        if not opener.busy and not (opener.owns_catalog and opener.catalog.has_toolsets):
+            if opener.owns_catalog:
+                opener.catalog.close()
+            opener.leave()
+            return None
+        drain = opener.drain = Drain(opener)
+        opener.engine.cancel(call for call in opener.calls() if call.cancellable)
+        _report(_log.info, "close is waiting", opener.calls())
+        opener.engine.runner.serve("toolrt drain", drain.run)
+    if opener.drain is not None:
+        opener.drain.patience.limit(timeout)
+    return opener.drain
+
+
+async def await_close(
+    engine: Engine, done: asyncio.Future[None], calls: Callable[[], list[Call]]
+) -> None:
+    """Wait for a close, but never for the caller itself, or for what waits for the caller."""
+    caller = engine.runner.current.get()
+    if caller is None or caller.state is not RUNNING:
+        if not engine.runner.in_service.get():  # The close waits for listeners and toolsets.
+            await wait_out(done)
+        return
+    engine.closers.add(caller)
+    try:
+        blocked = set().union(*(closer.lineage() for closer in engine.closers))
+        pending = calls()
+        free = [call for call in pending if not engine.scheduler.waits_for(call, blocked)]
+        if len(free) == len(pending):
+            await wait_out(done)
+        for call in free:
+            while not call.concluded:
+                await wait_out(call.next_result(engine.runner.loop))
+    finally:
+        engine.closers.discard(caller)
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout must be None or at least zero, not {timeout!r}")
+
+
+def _report(log: Callable[..., None], event: str, calls: list[Call]) -> None:
+    if calls:
+        fields = [about(call) for call in calls[:20]]
+        names = ", ".join(f"{each['name']} ({each['call_id']})" for each in fields)
+        place = {key: fields[0][key] for key in ("session_id", "tenant")}
+        log(event, count=len(calls), calls=names, **place)

@@ -1,0 +1,183 @@
+"""Typed events, and their delivery to each listener in order."""
+
+from __future__ import annotations
+
+import inspect
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from toolrt import _log
+from toolrt._call import NEW, RUNNING, Call
+from toolrt._results.outcomes import about, clip
+from toolrt._results.result import ToolResult
+
+if TYPE_CHECKING:
+    from toolrt._run.runner import Runner
+    from toolrt._session.opener import Opener
+
+# A listener this far behind gets no progress, and new calls are `overloaded` until it catches up.
+MAX_BACKLOG = 100_000
+
+
+@dataclass(slots=True)
+class _CallEvent:
+    call_id: str
+    name: str
+    session_id: str | None
+    tenant: str | None
+
+
+@dataclass(slots=True)
+class CallStarted(_CallEvent):
+    """The body is about to begin, with these validated arguments."""
+
+    arguments: Any
+
+
+@dataclass(slots=True)
+class CallProgress(_CallEvent):
+    """The body called `progress` or `update`."""
+
+    message: str | None
+    done: float | None
+    total: float | None
+
+
+@dataclass(slots=True)
+class CallFinished(_CallEvent):
+    """The call has its final result. Every call gives one, refused calls too."""
+
+    result: ToolResult
+
+
+Event: TypeAlias = CallStarted | CallProgress | CallFinished
+Listener: TypeAlias = Callable[[Event], object]
+
+
+class Subscription:
+    __slots__ = ("backlog", "listener", "serving")
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        # Each event keeps its session busy until the listener is done with it.
+        self.backlog: deque[tuple[Event, Opener]] = deque()
+        self.serving = False  # The listener is handling the first of the backlog.
+
+
+class Events:
+    """A listener is called on the spot; a task is spawned only while an async one is behind."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.listeners: list[Subscription] = []  # Those that hear every session.
+        self.swamped: set[Subscription] = set()
+        self._runner = runner
+
+    def started(self, call: Call) -> None:
+        self._emit(call, CallStarted(*_header(call), call.args))
+
+    def progress(
+        self, call: Call, message: str | None, done: float | None, total: float | None
+    ) -> None:
+        if call.state is RUNNING and not call.concluded:
+            self._emit(call, CallProgress(*_header(call), message, done, total))
+
+    def finished(self, call: Call, result: ToolResult) -> None:
+        self._emit(call, CallFinished(*_header(call), result))
+
+    def is_behind(self, opener: Opener) -> bool:
+        """Whether a listener to this session is too far behind for it to take new calls."""
+        return not self.swamped.isdisjoint(self.listeners + opener.listeners)
+
+    def _emit(self, call: Call, event: Event) -> None:
+        opener = call.opener
+        audience = self.listeners + opener.listeners
+        # Queued for all before any is called, as a listener may itself cause the next event.
+        for subscription in audience:
+            if len(subscription.backlog) >= MAX_BACKLOG:
+                self.swamped.add(subscription)
+                if isinstance(event, CallProgress):
+                    continue
+                if call.state is NEW:  # Refusals are not bounded by `max_in_flight`.
+                    _log.error("event dropped, as a listener is too far behind", **about(call))
+                    continue
+            subscription.backlog.append((event, opener))
+            opener.busy += 1
+        for subscription in audience:
+            if not subscription.serving and (pending := self._deliver(subscription)):
+                self._runner.serve("toolrt listener", partial(self._pump, subscription, pending))
+
+    def _deliver(self, subscription: Subscription) -> Awaitable[object] | None:
+        """Work through the backlog, until the listener gives something to await."""
+        subscription.serving = True
+        while subscription.backlog:
+            try:
+                outcome = subscription.listener(subscription.backlog[0][0])
+                if outcome is not None and inspect.isawaitable(outcome):
+                    return outcome
+            except BaseException as error:
+                _log.error("listener failed", error)
+            self._done(subscription)
+        subscription.serving = False
+        return None
+
+    async def _pump(self, subscription: Subscription, pending: Awaitable[object] | None) -> None:
+        while pending is not None:
+            try:
+                await pending
+            except BaseException as error:
+                if self._runner.abandoned:
+                    unheard = len(subscription.backlog)
+                    _log.error("listener abandoned", unheard=unheard)
+                    subscription.backlog.clear()
+                    subscription.serving = False
+                    return
+                _log.error("listener failed", error)
+            self._done(subscription)
+            pending = self._deliver(subscription)
+
+    def _done(self, subscription: Subscription) -> None:
+        _, opener = subscription.backlog.popleft()
+        if self.swamped and len(subscription.backlog) < MAX_BACKLOG:
+            self.swamped.discard(subscription)
+        opener.busy -= 1
+        if not opener.accepting:
+            opener.check_idle()
+
+
+def subscribe(listeners: list[Subscription], listener: Listener) -> Callable[[], None]:
+    if not callable(listener):
+        raise TypeError(f"A listener must be a function of one event, not {listener!r}")
+    subscription = Subscription(listener)
+    listeners.append(subscription)
+
+    def unsubscribe() -> None:
+        if subscription in listeners:
+            listeners.remove(subscription)
+
+    return unsubscribe
+
+
+def log_event(payloads: bool, event: Event) -> None:
+    """The listener behind the debug log."""
+    fields: dict[str, Any] = {
+        "name": clip(event.name),
+        "call_id": clip(event.call_id),
+        "session_id": event.session_id,
+        "tenant": event.tenant,
+    }
+    if isinstance(event, CallStarted):
+        if payloads:
+            fields["arguments"] = repr(event.arguments)
+        _log.debug("call started", **fields)
+    elif isinstance(event, CallFinished):
+        if payloads:
+            fields["content"] = event.result.content
+        _log.debug("call finished", status=event.result.status.value, **fields)
+
+
+def _header(call: Call) -> tuple[str, str, str | None, str | None]:
+    tenant, session_id = call.opener.conversation.key
+    return call.id, call.name, session_id, tenant

@@ -1,0 +1,84 @@
+"""The host's views of a call in flight."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from toolrt._call import RUNNING, Call
+from toolrt._results.result import ToolResult
+
+
+class CallHandle:
+    """A submitted call. Giving up a wait on it leaves the call alone.
+
+    What `reply` or `result` has returned is not given again by `take_updates`.
+    """
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __repr__(self) -> str:
+        return f"<CallHandle {self._call.name!r} {self._call.id!r}>"
+
+    @property
+    def call_id(self) -> str:
+        return self._call.id
+
+    async def reply(self) -> ToolResult:
+        """Wait for the call's first result, which may be `running`."""
+        call = self._call
+        mailbox = call.opener.conversation.mailbox
+        call.claims += 1
+        try:
+            if call.reply is None:
+                await call.next_result(asyncio.get_running_loop())
+        except BaseException:
+            mailbox.hand_back(call)
+            raise
+        return mailbox.take_reply(call)
+
+    async def result(self) -> ToolResult:
+        """Wait for the call's final result."""
+        call = self._call
+        mailbox = call.opener.conversation.mailbox
+        call.watchers += 1
+        try:
+            final = await call.until_concluded()
+            mailbox.take_final(call, final)
+            return final
+        finally:
+            call.watchers -= 1
+            mailbox.post(call)
+
+
+@dataclass(frozen=True, slots=True)
+class CallSnapshot:
+    """A call in flight, as it was when `in_flight` was called.
+
+    Attributes:
+        arguments: The validated arguments, as `execute` gets them.
+        state: `waiting` until the body has begun; `background` once it has replied.
+        cancellable: `cancel` would stop it.
+        parent: The id of the call in this conversation whose body made it.
+    """
+
+    call_id: str
+    name: str
+    arguments: Any
+    state: Literal["waiting", "running", "background", "cancelling"]
+    cancellable: bool
+    parent: str | None
+
+
+def snapshot(call: Call) -> CallSnapshot:
+    state: Literal["waiting", "running", "background", "cancelling"]
+    if call.stop is not None:
+        state = "cancelling"
+    elif call.reply is not None:
+        state = "background"
+    else:
+        state = "running" if call.state is RUNNING else "waiting"
+    cancellable = call.cancellable or state == "waiting"
+    return CallSnapshot(call.id, call.name, call.args, state, cancellable, call.parent_id)

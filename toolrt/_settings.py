@@ -1,0 +1,61 @@
+"""A runtime's options, checked once."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from toolrt._define.tool import Tool
+from toolrt._request import Arguments
+from toolrt._results.messages import Messages
+from toolrt._results.result import ToolResult
+from toolrt._run.body import Middleware
+from toolrt._run.context import RunContext
+
+# Called as each call arrives, refused ones too, in the context that its body will run in. It is
+# given the tool (None if unknown) and the arguments as sent, and returns a function that gets the
+# final result.
+Instrument: TypeAlias = Callable[
+    [RunContext[Any], Tool[Any, Any, Any] | None, Arguments], Callable[[ToolResult], object]
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """See `Runtime` for what each means."""
+
+    timeout: float | None
+    cancel_grace: float
+    max_concurrency: int | None
+    max_in_flight: int
+    max_threads: int
+    max_argument_bytes: int
+    max_content_chars: int
+    max_remembered: int
+    max_remembered_size: int
+    middleware: Sequence[Middleware]
+    instruments: Sequence[Instrument]
+    messages: Messages
+    log_payloads: bool
+
+    def __post_init__(self) -> None:
+        for option in self.__slots__:
+            value = getattr(self, option)
+            if value is None and option in ("timeout", "max_concurrency"):
+                continue
+            if option.startswith("max_"):
+                check_count(option, value)
+            elif option in ("timeout", "cancel_grace"):
+                if isinstance(value, bool) or not isinstance(value, int | float):
+                    raise TypeError(f"{option} must be a number of seconds, not {value!r}")
+                if not 0 < value < math.inf:
+                    raise ValueError(f"{option} must be finite and above zero, not {value!r}")
+            elif option in ("middleware", "instruments") and not all(map(callable, value)):
+                raise TypeError(f"{option} must be a list of functions, not {value!r}")
+
+
+def check_count(option: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{option} must be a whole number, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{option} must be at least 1, not {value!r}")
