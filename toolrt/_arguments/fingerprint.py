@@ -1,0 +1,102 @@
+"""Short strings that are equal when arguments are, in this process and in any other.
+
+Serialising would not do: it masks secrets, drops excluded fields and runs the user's own
+serialisers, so different arguments could look alike. This reads the values themselves.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
+from enum import Enum
+from hashlib import blake2b
+from re import Pattern
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from pydantic import BaseModel
+
+from toolrt._arguments.faults import InvalidArguments
+from toolrt._arguments.parse import parse_object
+
+__all__ = ["DIGEST_LENGTH", "digest", "fingerprint", "identity"]
+
+DIGEST_LENGTH = 32
+
+_EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def digest(text: str) -> str:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=DIGEST_LENGTH // 2).hexdigest()
+
+
+def fingerprint(args: object) -> str:
+    """Identify validated arguments. Always a digest: it may be stored, and they may be secret."""
+    return digest(_spell(args))
+
+
+def identity(text: str) -> str:
+    """Identify arguments as they were sent, whatever their spacing, key order and wrapping."""
+    try:
+        return fingerprint(parse_object(text)[0])
+    except (InvalidArguments, RecursionError):
+        return digest(f"unparsed {text}")
+
+
+def _spell(value: Any) -> str:
+    kind = type(value)
+    if kind is str:
+        # The length says where it ends, so nothing needs escaping.
+        return f"{len(value)}'{value}"
+    if kind is int:
+        return hex(value)
+    if kind is dict:
+        # A loop, because a comprehension would cost a frame for each level of nesting.
+        members = []
+        for key, item in value.items():
+            members.append(f"{_spell(key)}:{_spell(item)}")
+        members.sort()
+        return f"{{{','.join(members)}}}"
+    if kind is list:
+        return f"[{','.join(map(_spell, value))}]"
+    if kind is float:
+        return hex(int(value)) if value.is_integer() else value.hex()
+    if kind is bool or value is None:
+        return str(value)
+    return f"{kind.__qualname__}({_spell(_contents(value))})"
+
+
+def _contents(value: Any) -> object:
+    """Give what decides an object's equality, in simpler values."""
+    if isinstance(value, BaseModel):
+        fields = {name: value.__dict__.get(name) for name in type(value).__pydantic_fields__}
+        return [fields, value.__pydantic_extra__, value.__pydantic_private__]
+    if isinstance(value, Enum):
+        return [value.name, value.value]
+    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+        return [value.__module__, value.__qualname__]
+    if dataclasses.is_dataclass(value):
+        state = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return getattr(value, "__dict__", {}) | state
+    if isinstance(value, set | frozenset):
+        return sorted(map(_spell, value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, Decimal):
+        return str(value.normalize(_EXACT)) if value else "0"
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value - _EPOCH
+    if isinstance(value, Pattern):
+        return [value.pattern, value.flags]
+    if isinstance(value, complex):
+        return [value.real, value.imag]
+    # Whatever else a type holds, this is how it would hand it to `copy`.
+    state = value.__reduce_ex__(4)
+    if isinstance(state, str):
+        return state
+    return [list(part) if isinstance(part, Iterator) else part for part in state]

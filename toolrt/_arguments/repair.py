@@ -1,0 +1,92 @@
+"""Mends the slips that models make, where the schema leaves them only one meaning."""
+
+from typing import Any
+
+from pydantic_core import to_json
+
+from toolrt._arguments.faults import InvalidArguments
+from toolrt._arguments.parse import MAX_DEPTH, parse, parse_object
+from toolrt._arguments.shape import Choices, Outline, join, narrow
+
+__all__ = ["decode", "repair"]
+
+# Past this, a float may not be the integer that was written.
+_EXACT = 2**53
+
+
+def repair(data: dict[str, Any], outline: Outline) -> tuple[dict[str, Any], str] | None:
+    """Give the mended object and its JSON text, or None if there was nothing to mend."""
+    mended = _mend(data, outline.root, MAX_DEPTH)
+    # Parsed again because decoding a field may have taken the whole past the depth limit.
+    return None if mended is data else parse_object(to_json(mended).decode())
+
+
+def decode(text: str) -> Any:
+    """Give the number, boolean, array or object that a string spells, or else the string."""
+    spelled = text.strip()
+    if spelled.lower() in ("true", "false"):
+        return spelled.lower() == "true"
+    if not spelled or spelled[0] not in "-0123456789[{":
+        return text
+    try:
+        return parse(spelled)
+    except InvalidArguments:
+        return text
+
+
+def _mend(value: Any, choices: Choices, depth: int) -> Any:
+    """Give the value itself if it is unchanged."""
+    if not _fits(value, choices):
+        converted = decode(value) if type(value) is str else value
+        if type(converted) is float and not _fits(converted, choices):
+            exact = converted.is_integer() and abs(converted) < _EXACT
+            converted = int(converted) if exact else converted
+        if converted is value or not _fits(converted, choices):
+            return value
+        value = converted
+    kind = type(value)
+    if (kind is not dict and kind is not list) or not value or not depth:
+        return value
+    if len(choices) > 1:
+        choices = tuple(shape for shape in choices if kind in shape.types)
+    if kind is dict:
+        return _mend_object(value, narrow(choices, value), depth - 1)
+    return _mend_array(value, choices, depth - 1)
+
+
+def _mend_object(value: dict[str, Any], shapes: Choices, depth: int) -> dict[str, Any]:
+    mended = {}
+    changed = False
+    for key, item in value.items():
+        choices = shapes[0].member(key) if len(shapes) == 1 else join(s.member(key) for s in shapes)
+        if item is None and not _fits(None, choices) and _is_optional(key, shapes):
+            changed = True
+        else:
+            mended[key] = new = _mend(item, choices, depth)
+            changed = changed or new is not item
+    return mended if changed else value
+
+
+def _mend_array(value: list[Any], shapes: Choices, depth: int) -> list[Any]:
+    prefix = max(shape.prefix for shape in shapes)
+    places = [join(shape.item(index) for shape in shapes) for index in range(prefix + 1)]
+    mended = []
+    changed = False
+    for index, item in enumerate(value):
+        new = _mend(item, places[index if index < prefix else prefix], depth)
+        mended.append(new)
+        changed = changed or new is not item
+    return mended if changed else value
+
+
+def _fits(value: Any, choices: Choices) -> bool:
+    kind = type(value)
+    for shape in choices:
+        # Where only certain words are allowed, "3" is not a real string.
+        if kind in shape.types and (kind is not str or not shape.values or value in shape.values):
+            return True
+    return False
+
+
+def _is_optional(key: str, shapes: Choices) -> bool:
+    return any(key in shape.declared and key not in shape.required for shape in shapes)

@@ -1,0 +1,203 @@
+"""What a JSON Schema says about the structure at each place in a value.
+
+A shape never validates. It errs towards allowing, so what it rules out is certainly invalid,
+and that is what makes a repair safe. Keywords that it does not know constrain nothing.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain, product
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+__all__ = ["Choices", "Outline", "Schema", "Shape", "join", "narrow"]
+
+Schema: TypeAlias = dict[str, Any]
+Choices: TypeAlias = tuple["Shape", ...]
+"""The alternatives at one place: a valid value has at least one of these shapes."""
+
+_MAX_CHOICES = 1000
+_TYPES: dict[str, set[type]] = {
+    "null": {type(None)},
+    "boolean": {bool},
+    "integer": {int},
+    "number": {int, float},
+    "string": {str},
+    "array": {list},
+    "object": {dict},
+}
+
+
+class Outline:
+    """The shapes of one schema, each made once, when it is first needed."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._shapes: dict[frozenset[int], Shape] = {}
+        self._choices: dict[tuple[int, ...], Choices] = {}
+        self._expanded: dict[int, list[list[Schema]]] = {}
+        # Up to draft-07, a $ref silences the keywords beside it.
+        self._ref_is_alone = "/draft-0" in str(schema.get("$schema"))
+        self.root = self.choices([schema])
+
+    def choices(self, schemas: list[Any]) -> Choices:
+        """Give the shapes of a value that has to meet all of these subschemas."""
+        key = tuple(map(id, schemas))
+        if key not in self._choices:
+            ways = _combine(map(self._expand, schemas))
+            self._choices[key] = tuple(dict.fromkeys(map(self._shape, ways)))
+        return self._choices[key]
+
+    def _shape(self, parts: list[Schema]) -> "Shape":
+        return self._shapes.setdefault(frozenset(map(id, parts)), Shape(self, parts))
+
+    def _expand(self, schema: Any) -> list[list[Schema]]:
+        """List the ways to meet a schema, each as the plain subschemas that then apply."""
+        if not isinstance(schema, dict):
+            return [] if schema is False else [[]]
+        if id(schema) not in self._expanded:
+            self._expanded[id(schema)] = [[]]  # What a reference back to here finds.
+            self._expanded[id(schema)] = _combine(self._demands(schema))
+        return self._expanded[id(schema)]
+
+    def _demands(self, schema: Schema) -> Iterator[list[list[Schema]]]:
+        if schema is not self._schema and "$id" in schema:
+            return  # Its references have another base.
+        if isinstance(schema.get("$ref"), str):
+            yield self._expand(self._resolve(schema["$ref"]))
+            if self._ref_is_alone:
+                return
+        yield [[schema]]
+        yield from map(self._expand, schema.get("allOf", ()))
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema:
+                yield [way for branch in schema[keyword] for way in self._expand(branch)]
+
+    def _resolve(self, reference: str) -> Any:
+        start, *steps = unquote(reference).split("/")
+        target: Any = self._schema
+        try:
+            for step in steps:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return True
+        return target if start == "#" else True
+
+
+class Shape:
+    """One alternative: subschemas that all apply, with references and unions taken out."""
+
+    def __init__(self, outline: Outline, parts: list[Schema]) -> None:
+        self._outline = outline
+        self.parts = parts
+        self._members: dict[str | None, Choices] = {}
+
+    @cached_property
+    def values(self) -> list[Any] | None:
+        """The values that an `enum` or a `const` allows, if there is one."""
+        for part in self.parts:
+            if "const" in part or "enum" in part:
+                return [part["const"]] if "const" in part else list(part["enum"])
+        return None
+
+    @cached_property
+    def types(self) -> set[type]:
+        """The Python types that a parsed value may have."""
+        types = set(chain(*_TYPES.values()))
+        for part in self.parts:
+            names = part.get("type", _TYPES)
+            types &= {
+                t for name in ([names] if isinstance(names, str) else names) for t in _TYPES[name]
+            }
+        if self.values is not None:
+            listed = set(map(type, self.values))
+            types &= (listed | {int}) if float in listed else listed
+        return types
+
+    @cached_property
+    def required(self) -> set[str]:
+        return {key for part in self.parts for key in part.get("required", ())}
+
+    @cached_property
+    def declared(self) -> set[str]:
+        return {key for part in self.parts for key in part.get("properties", ())}
+
+    @cached_property
+    def tags(self) -> dict[str, list[Any]]:
+        """The properties with listed values, which tell the members of a union apart."""
+        members = {key: self.member(key) for key in self.declared}
+        return {
+            key: [value for shape in choices for value in shape.values or ()]
+            for key, choices in members.items()
+            if all(shape.values is not None for shape in choices)
+        }
+
+    @cached_property
+    def prefix(self) -> int:
+        """How many leading items of an array have schemas of their own."""
+        return max((len(_array(part)[0]) for part in self.parts), default=0)
+
+    @cached_property
+    def _has_patterns(self) -> bool:
+        return any("patternProperties" in part for part in self.parts)
+
+    def member(self, key: str) -> Choices:
+        """Give the shapes of a property."""
+        # The model chooses the keys, so those that are not declared share one entry.
+        entry = key if key in self.declared else None
+        if entry not in self._members or self._has_patterns:
+            schemas = [schema for part in self.parts for schema in _member(part, key)]
+            self._members[entry] = self._outline.choices(schemas)
+        return self._members[entry]
+
+    def item(self, index: int) -> Choices:
+        """Give the shapes of an array's item."""
+        arrays = map(_array, self.parts)
+        return self._outline.choices(
+            [one[index] if index < len(one) else rest for one, rest in arrays]
+        )
+
+
+def narrow(choices: Choices, value: dict[str, Any]) -> Choices:
+    """Keep the members of a union that an object could be, or all if it could be none."""
+    if len(choices) == 1:
+        return choices
+    tagged = tuple(shape for shape in choices if _has_tags(shape, value)) or choices
+    return tuple(shape for shape in tagged if shape.required <= value.keys()) or tagged
+
+
+def join(alternatives: Iterable[Choices]) -> Choices:
+    return tuple(dict.fromkeys(chain.from_iterable(alternatives)))
+
+
+def _has_tags(shape: Shape, value: dict[str, Any]) -> bool:
+    return all(value.get(key) is None or value[key] in tags for key, tags in shape.tags.items())
+
+
+def _combine(demands: Iterable[list[list[Schema]]]) -> list[list[Schema]]:
+    ways: list[list[Schema]] = [[]]
+    for options in demands:
+        # Leaving a demand out only allows more.
+        if len(ways) * len(options) <= _MAX_CHOICES:
+            ways = [list({id(s): s for s in a + b}.values()) for a, b in product(ways, options)]
+    return ways
+
+
+def _member(schema: Schema, key: str) -> list[Any]:
+    patterns = schema.get("patternProperties", {})
+    try:
+        found = [sub for pattern, sub in patterns.items() if re.search(pattern, key)]
+    except re.error:
+        return []
+    if key in schema.get("properties", ()):
+        found.append(schema["properties"][key])
+    return found or [schema.get("additionalProperties", True)]
+
+
+def _array(schema: Schema) -> tuple[list[Any], Any]:
+    items = schema.get("items", True)
+    if isinstance(items, list):
+        return items, schema.get("additionalItems", True)
+    return schema.get("prefixItems", []), items

@@ -1,0 +1,1 @@
+"""Tool definitions: everything that is checked and compiled once, before any call."""

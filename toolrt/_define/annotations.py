@@ -1,0 +1,63 @@
+"""Resolves a function's annotations one at a time, so that only those that matter must resolve."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from toolrt._define.callables import underlying
+from toolrt._run.context import RunContext
+
+__all__ = ["Scope", "is_context"]
+
+_SPELLS_CONTEXT = re.compile(r"['\"]?(Optional\[)?(\w+\.)*RunContext\b")
+
+
+class Scope:
+    """The names that a function's annotations could see where it was written."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        written = inspect.unwrap(underlying(inspect.unwrap(function)))
+        self._globals = getattr(written, "__globals__", {})
+        self._locals = {p.__name__: p for p in getattr(written, "__type_params__", ())}
+        # A postponed annotation keeps no closure, but the enclosing scopes are usually still
+        # on the stack when a function is decorated.
+        qualname = getattr(written, "__qualname__", "")
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            encloses = qualname.startswith(f"{frame.f_code.co_qualname}.")
+            if encloses and frame.f_globals is self._globals:
+                self._locals = {**frame.f_locals, **self._locals}
+            frame = frame.f_back
+
+    def resolve(self, parameter: inspect.Parameter) -> Any:
+        if parameter.annotation is parameter.empty:
+            return Any
+        holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+        try:
+            return get_type_hints(holder, self._globals, self._locals, include_extras=True)["it"]
+        except Exception as error:
+            # The context is never validated, so its userdata may be for type checkers only.
+            spelled = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
+            if is_context(spelled) or (isinstance(spelled, str) and _SPELLS_CONTEXT.match(spelled)):
+                return RunContext
+            raise TypeError(
+                f"the annotation of {parameter.name!r} cannot be resolved ({error}). Define or "
+                "import it before the tool, and not under TYPE_CHECKING"
+            ) from error
+
+
+def is_context(annotation: Any) -> bool:
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return is_context(get_args(annotation)[0])
+    if origin is Union or origin is UnionType:
+        return any(map(is_context, get_args(annotation)))
+    if hasattr(origin or annotation, "__value__"):  # An alias, made with `type`.
+        return (
+            get_origin(value := (origin or annotation).__value__) is RunContext
+            or value is RunContext
+        )
+    return (origin or annotation) is RunContext

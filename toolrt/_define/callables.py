@@ -1,0 +1,48 @@
+"""Looks through partials, methods and callable objects, to see how a function can be called."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+__all__ = ["is_async", "is_generator", "require_arguments", "signature_of", "underlying"]
+
+
+def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Find the function behind a partial, a bound method or a callable object."""
+    while isinstance(function, partial):
+        function = function.func
+    if not inspect.isroutine(function) and not inspect.isclass(function):
+        function = type(function).__call__
+    return function.__func__ if inspect.ismethod(function) else function
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, underlying(function))))
+
+
+def is_generator(function: Callable[..., Any]) -> bool:
+    behind = underlying(function)
+    return inspect.isgeneratorfunction(behind) or inspect.isasyncgenfunction(behind)
+
+
+def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """Give the signature, even if an annotation names something that is not defined."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(
+            function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF
+        )
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def require_arguments(option: str, function: Callable[..., Any], *names: str) -> None:
+    """Raise `TypeError` unless the function can be called with these, by position."""
+    try:
+        signature_of(function, follow_wrapped=False).bind(*names)
+    except ValueError:
+        pass  # Some built-ins do not show their signature.
+    except TypeError as error:
+        raise TypeError(f"{option} must take ({', '.join(names)}): {error}") from None

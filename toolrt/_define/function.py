@@ -1,0 +1,144 @@
+"""Tools made from functions and methods, which can still be called as themselves."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MethodType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from toolrt._define.body import Body, require_body
+from toolrt._define.callables import signature_of, underlying
+from toolrt._define.docstring import read_docstring
+from toolrt._define.options import ToolOptions, checked
+from toolrt._define.parameters import Parameters
+from toolrt._define.signature import Convention, read_signature
+from toolrt._define.tool import Tool, defining
+
+__all__ = ["FunctionTool", "from_function"]
+
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+Returned = TypeVar("Returned")
+Result = TypeVar("Result")
+
+
+class FunctionTool(Tool[dict[str, Any], Any, Result], Generic[P, Returned, Result]):
+    """A decorated function: a tool to the runtime, and the same function to everyone else."""
+
+    __wrapped__: Callable[P, Returned]
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        parameters: Parameters,
+        body: Body,
+        function: Callable[P, Returned],
+    ) -> None:
+        super().__init__(options, parameters, body)
+        names = ("__module__", "__name__", "__qualname__", "__doc__")
+        self._set(
+            __wrapped__=function, **{n: getattr(function, n) for n in names if hasattr(function, n)}
+        )
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
+        return self.__wrapped__(*args, **kwargs)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, instance: None, owner: type) -> Self: ...
+        @overload
+        def __get__(
+            self: "FunctionTool[Concatenate[Any, Rest], Returned, Result]",
+            instance: object,
+            owner: type,
+        ) -> "FunctionTool[Rest, Returned, Result]": ...
+        def __get__(self, instance: object, owner: type) -> Any: ...
+
+
+class _MethodTool(FunctionTool[..., Any, Any]):
+    """A decorated method. It runs only once it is bound, which reuses all that was compiled."""
+
+    _convention: Convention
+    _binds_class: bool
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        receiver = owner if self._binds_class else instance
+        if receiver is None:
+            return self
+        # Not cached on the instance: a copy of that would get a tool bound to the original.
+        method = MethodType(self.__wrapped__, receiver)
+        return FunctionTool(
+            self._options(), self._parameters, Body.of_function(method, self._convention), method
+        )
+
+    def replace(self, **options: Unpack[ToolOptions]) -> Any:  # type: ignore[override]
+        raise self._unbound()
+
+    def _unbound(self) -> TypeError:
+        return TypeError(
+            f"Tool {self.name!r} is a method. Take it from an instance, not from the class"
+        )
+
+    if not TYPE_CHECKING:
+
+        @property
+        def _plan(self):
+            raise self._unbound()
+
+        @_plan.setter
+        def _plan(self, plan):
+            pass
+
+
+def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[..., Any, Any]:
+    binds_class = isinstance(function, classmethod)
+    is_static = isinstance(function, staticmethod)
+    if binds_class or is_static:
+        function = function.__func__
+    named = function
+    while isinstance(named, partial) and not hasattr(named, "__name__"):
+        named = named.func
+    name = options.get("name", getattr(named, "__name__", type(named).__name__))
+    with defining(name):
+        if isinstance(function, Tool):
+            raise TypeError("it is a tool already. Use its replace() to change an option")
+        if isinstance(function, str):
+            raise TypeError(f"pass the name as a keyword: tool(name={function!r})")
+        if inspect.isclass(function):
+            raise TypeError("a class cannot be a body. Pass an instance, or pass it as parameters=")
+        require_body(function)
+        if name == "<lambda>":
+            raise ValueError("a lambda has no name of its own. Pass name=")
+        docstring = (
+            named.__doc__
+            if hasattr(named, "__name__")
+            else underlying(named).__doc__ or named.__doc__
+        )
+        description, descriptions = read_docstring(docstring or inspect.getdoc(named))
+        options = checked({"name": name, "description": description, **options})
+        is_method = binds_class or (not is_static and _awaits_instance(function))
+        parameters, convention = read_signature(function, descriptions, is_method=is_method)
+        kind = _MethodTool if is_method else FunctionTool
+        made = kind(options, parameters, Body.of_function(function, convention), function)
+        if is_method:
+            made._set(_convention=convention, _binds_class=binds_class)
+        return made
+
+
+def _awaits_instance(function: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(function):
+        return False
+    scope = function.__qualname__.rpartition(".")[0]
+    first = next(iter(signature_of(function).parameters), None)
+    return first == "self" and bool(scope) and not scope.endswith("<locals>")

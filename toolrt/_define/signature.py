@@ -1,0 +1,85 @@
+"""Reads a decorated function: what the model may pass, and how to call it with that."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
+
+from toolrt._define.annotations import Scope, is_context
+from toolrt._define.callables import signature_of
+from toolrt._define.parameters import Parameters, compile_type
+
+__all__ = ["Convention", "read_signature"]
+
+
+@dataclass(frozen=True, slots=True)
+class Convention:
+    """How a function takes its arguments."""
+
+    contexts: tuple[str, ...]
+    positional: tuple[str, ...]
+
+    def adapt(self, function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        """Give the function the form `(args, ctx)`, adding no coroutine of its own."""
+        contexts, positional = self.contexts, self.positional
+        if positional or len(contexts) > 1:
+
+            def invoke(args: Any, ctx: Any) -> Any:
+                named = {**args, **dict.fromkeys(contexts, ctx)}
+                return function(*[named.pop(name) for name in positional], **named)
+
+            return invoke
+        if contexts:
+            (name,) = contexts
+            return lambda args, ctx: function(**{**args, name: ctx})
+        return lambda args, ctx: function(**args)
+
+
+def read_signature(
+    function: Callable[..., Any], descriptions: dict[str, str], *, is_method: bool
+) -> tuple[Parameters, Convention]:
+    scope = Scope(function)
+    bound = function.keywords if isinstance(function, partial) else {}
+    fields = {}
+    contexts = []
+    positional = []
+    for name, parameter in list(signature_of(function).parameters.items())[is_method:]:
+        if name in bound:
+            continue
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError(
+                f"a model cannot fill in {parameter.replace(annotation=parameter.empty)}. "
+                "Name each parameter, or take a list or a dict"
+            )
+        if name == "ctx" and parameter.annotation is parameter.empty:
+            raise TypeError("annotate 'ctx' as RunContext, or the model would be asked for it")
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            positional.append(name)
+        annotation = scope.resolve(parameter)
+        if is_context(annotation):
+            contexts.append(name)
+        else:
+            fields[name] = _field(annotation, parameter.default, descriptions.get(name))
+    # Not a model, which would reserve names such as `schema` and those with a leading underscore.
+    arguments = TypedDict("Arguments", fields)  # type: ignore[misc]
+    return compile_type(arguments, is_signature=True), Convention(
+        tuple(contexts), tuple(positional)
+    )
+
+
+def _field(annotation: Any, default: Any, description: str | None) -> Any:
+    metadata: list[Any] = []
+    if get_origin(annotation) is Annotated:
+        annotation, *metadata = get_args(annotation)
+    # Later metadata wins: a Field's description, else a plain string, else the docstring's.
+    description = next((note for note in metadata if isinstance(note, str)), description)
+    if description:
+        metadata.insert(0, Field(description=description))
+    if default is not inspect.Parameter.empty:
+        metadata.append(default if isinstance(default, FieldInfo) else Field(default=default))
+    return Annotated[annotation, *metadata] if metadata else annotation
