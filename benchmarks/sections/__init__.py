@@ -1,0 +1,5 @@
+"""The sections of a run. Each module has `async def measure(bench)`, which yields its rows."""
+
+TITLES = {
+    "dispatch": "Dispatch",
+}
