@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from toolrt._catalog.toolset import Toolset
 from toolrt._define.decorator import tool
+from toolrt._define.function import FunctionTool
 from toolrt._define.options import DuplicatePolicy, ToolFlag, ToolOptions
 from toolrt._define.tool import Tool
 from toolrt._errors import Cancelled, ClosedError, NotCancellableError, ToolError
@@ -33,6 +34,7 @@ __all__ = [
     "DuplicatePolicy",
     "Event",
     "File",
+    "FunctionTool",
     "Image",
     "Instrument",
     "Media",

@@ -60,7 +60,7 @@ class Call:
 
     # Admission sets these four only for a call that passes its checks.
     tool: Tool[Any, Any, Any]
-    text: str | bytes  # The arguments as sent, which the body cannot alter.
+    text: str  # The arguments as sent, which the body cannot alter.
     args: Any
     limit: int | None  # How many bodies of this tool may run at once.
 

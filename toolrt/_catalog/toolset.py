@@ -76,6 +76,7 @@ def register(index: dict[str, AnyTool], tool: AnyTool) -> None:
 def _named(key: str | None, tool: object) -> AnyTool:
     if not isinstance(tool, Tool):
         raise TypeError(f"{tool!r} is not a tool. Wrap it with toolrt.tool().")
+    tool._plan  # noqa: B018 (a method that was taken from its class raises here)
     if key is None and not tool.name:
         raise ValueError(
             f"The anonymous tool described as {tool.description!r} is in a list. "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import math
 import sys
 from collections.abc import Callable, Coroutine, Sequence
 from contextvars import Context, ContextVar
@@ -63,20 +64,32 @@ class Runner:
     def serve(self, name: str, service: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run a job of the runtime's own, such as a listener or a drain, in the group."""
 
+        begun = False
+
         async def guarded() -> None:
+            nonlocal begun
+            begun = True
             self.in_service.set(True)
             try:
                 await service()
             except Exception as error:
                 _log.error("service failed", error, service=name)
 
+        def ended(task: asyncio.Task[None]) -> None:
+            self.services.discard(task)
+            if not begun and not self.abandoned:  # Cancelled from outside, before its first step.
+                self.serve(name, service)
+
         task = self._group.create_task(guarded(), name=name, context=self._context.copy())
         self.services.add(task)
-        task.add_done_callback(self.services.discard)
+        task.add_done_callback(ended)
+
+    def other_services(self) -> set[asyncio.Task[None]]:
+        return self.services - {asyncio.current_task()}
 
     def abandon(self) -> None:
         self.abandoned = True
-        for task in self.services:
+        for task in self.other_services():
             _log.error("service abandoned", service=task.get_name())
             task.cancel()
 
@@ -113,7 +126,7 @@ class Runner:
             self.current.set(call)
             tool = call.tool
             plan = tool._plan
-            if (timeout := tool.timeout or self._timeout) is not None:
+            if (timeout := tool.timeout or self._timeout) is not None and timeout < math.inf:
                 self._after(call, timeout, self._expire)
             if plan.cancellable:
                 call.scope = self._new_scope(call).__enter__()

@@ -74,6 +74,13 @@ class Events:
         self.listeners: list[Subscription] = []  # Those that hear every session.
         self.swamped: set[Subscription] = set()
         self._runner = runner
+        self._stop_logging: Callable[[], None] = lambda: None
+
+    def follow_log_level(self, payloads: bool) -> None:
+        """Write the debug log if it is on now. It is a listener, so it costs nothing when off."""
+        self._stop_logging()
+        if _log.wants_debug():
+            self._stop_logging = subscribe(self.listeners, partial(_log_event, payloads))
 
     def started(self, call: Call) -> None:
         self._emit(call, CallStarted(*_header(call), call.args))
@@ -160,8 +167,7 @@ def subscribe(listeners: list[Subscription], listener: Listener) -> Callable[[],
     return unsubscribe
 
 
-def log_event(payloads: bool, event: Event) -> None:
-    """The listener behind the debug log."""
+def _log_event(payloads: bool, event: Event) -> None:
     fields: dict[str, Any] = {
         "name": clip(event.name),
         "call_id": clip(event.call_id),
@@ -175,7 +181,7 @@ def log_event(payloads: bool, event: Event) -> None:
     elif isinstance(event, CallFinished):
         if payloads:
             fields["content"] = event.result.content
-        _log.debug("call finished", status=event.result.status.value, **fields)
+        _log.debug("call finished", **fields, status=event.result.status.value)
 
 
 def _header(call: Call) -> tuple[str, str, str | None, str | None]:

@@ -5,25 +5,25 @@ cancelling the host cancels no body.
 """
 
 import asyncio
+from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
 
-from toolrt import _log
 from toolrt._call import READY
 from toolrt._catalog.catalog import Catalog
 from toolrt._engine import Engine
-from toolrt._run.waiting import resolve
+from toolrt._run.waiting import resolve, wait_out
 from toolrt._session.closing import Patience, begin_close
-from toolrt._session.events import log_event, subscribe
 
 
 class Lifetime:
     def __init__(self, engine: Engine, catalog: Catalog) -> None:
         loop = asyncio.get_running_loop()
         self._engine = engine
+        engine.events.follow_log_level(engine.settings.log_payloads)
         self._catalog = catalog
         self._patience = Patience(loop, engine.settings.cancel_grace)
         self._closing = loop.create_future()
+        self._wound_down = loop.create_future()
         self.bound = loop.create_future()  # The group is ready for tasks.
         self.done = loop.create_future()
         self._task = loop.create_task(self._hold(), name="toolrt runtime")
@@ -46,26 +46,29 @@ class Lifetime:
         engine = self._engine
         async with asyncio.TaskGroup() as group:
             engine.runner.bind(group, copy_context())
+            engine.runner.serve("toolrt close", self._close_when_asked)
             resolve(self.bound)
-            stop_logging = None
-            if _log.wants_debug():  # As a listener, so that it costs nothing when off.
-                listener = partial(log_event, engine.settings.log_payloads)
-                stop_logging = subscribe(engine.events.listeners, listener)
-            try:
-                await asyncio.wait([self._closing])
-            except asyncio.CancelledError:
-                # Something is cancelling every task, as `asyncio.run` does on its way out. One
-                # that had not taken a step will never report its end.
-                self.close(None)
-                engine.cancel(call for call in engine.calls() if call.state is READY)
-            clean = await self._wind_down()
-            self._patience.dispose()
-            if stop_logging is not None:
-                stop_logging()
-            if not clean:  # The group cannot end yet, and the host must not wait for it.
+            while not self._wound_down.done():
+                try:
+                    await asyncio.wait([self._wound_down])
+                except asyncio.CancelledError:
+                    # Something is cancelling every task, as `asyncio.run` does on its way out.
+                    # A call's task that had not taken a step will never report its end.
+                    self.close(None)
+                    engine.cancel(call for call in engine.calls() if call.state is READY)
+
+    async def _close_when_asked(self) -> None:
+        engine = self._engine
+        try:
+            with suppress(asyncio.CancelledError):
+                await wait_out(self._closing)
+            if not await self._wind_down():  # The group cannot end yet; the host must not wait.
                 engine.runner.abandon()
                 await asyncio.sleep(0)
                 resolve(self.done)
+        finally:
+            self._patience.dispose()
+            resolve(self._wound_down)
 
     async def _wind_down(self) -> bool:
         """Wait for all that is left, in order. False if something had to be abandoned."""
@@ -77,9 +80,10 @@ class Lifetime:
             await patience.wait(teardown)
         if engine.remote is not None:
             engine.runner.serve("toolrt coordinator", engine.remote.aclose)
-        while services := [task for task in engine.runner.services if not task.done()]:
+        while services := engine.runner.other_services():
             if not await patience.wait(asyncio.gather(*services, return_exceptions=True)):
                 return False
+            await asyncio.sleep(0)  # They leave the set a tick after they end.
         # A body that a forced close has abandoned is still in the scheduler.
         return not engine.scheduler.size
 

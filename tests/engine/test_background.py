@@ -1,0 +1,145 @@
+import asyncio
+
+from tests.probe import CANCELLABLE, Probe, settle, statuses
+from toolrt import CallProgress, RunContext, ToolCall, control_tools, tool
+
+
+def brief(results):
+    return [(r.status, r.output, r.first, r.final) for r in results]
+
+
+async def test_the_first_update_answers_and_the_rest_follow(start):
+    probe = Probe()
+    rt = await start(probe.tool)
+    caller = asyncio.create_task(rt.call("job", {"n": 1}))
+    await probe.started(1)
+    ctx = probe.contexts[1]
+    await ctx.update({"step": 1})
+    reply = await caller
+    assert brief([reply]) == [("running", {"step": 1}, True, False)]
+    assert "has not finished" in reply.content
+    assert '{"step":1}' in reply.content
+    assert not reply.is_error
+    await ctx.update(2)
+    await ctx.update(3)
+    assert brief(rt.take_updates()) == [("running", 3, False, False)]
+    await ctx.update(4)
+    probe.finish(1)
+    await settle()
+    await ctx.update("too late")
+    assert brief(rt.take_updates()) == [("ok", "done 1", False, True)]
+    assert rt.take_updates() == []
+
+
+@tool
+async def steps(ctx: RunContext):
+    await ctx.update(1)
+    await ctx.update(2)
+    return 3
+
+
+async def test_a_missed_reply_is_never_superseded(start):
+    rt = await start(steps)
+    rt.submit("steps")
+    await settle()
+    assert brief(rt.take_updates()) == [("running", 1, True, False), ("ok", 3, False, True)]
+
+
+async def test_what_a_handle_has_returned_counts_as_taken(start):
+    rt = await start(steps)
+    early, late = rt.submit("steps"), rt.submit("steps")
+    await early.result()
+    await settle()
+    await late.reply()
+    assert [(r.call_id, r.output) for r in rt.take_updates()] == [
+        (early.call_id, 1),
+        (late.call_id, 3),
+    ]
+
+
+async def test_a_result_that_is_awaited_is_not_also_an_update(start):
+    probe = Probe()
+    rt = await start(probe.tool, steps)
+    batches = []
+
+    async def consume():
+        async for batch in rt.updates():
+            batches.extend(batch)
+
+    consumer = asyncio.create_task(consume())
+    probe.finish(1)
+    await rt.submit("job", {"n": 1}).result()
+    handle = rt.submit("steps")
+    await handle.reply()
+    await handle.result()
+    await rt.aclose()
+    await consumer
+    assert [result for result in batches if result.first or result.final] == []
+
+
+async def test_an_update_never_overtakes_its_reply(start):
+    probe = Probe()
+    rt = await start(probe.tool, steps)
+    turn = asyncio.create_task(rt.call_all([ToolCall("steps"), ToolCall("job", {"n": 1})]))
+    await settle()
+    assert rt.take_updates() == []
+    probe.finish(1)
+    assert [reply.status for reply in await turn] == ["running", "ok"]
+    assert brief(rt.take_updates()) == [("ok", 3, False, True)]
+
+
+async def test_updates_waits_and_ends_after_the_close_s_last_result(start):
+    probe = Probe(flags=CANCELLABLE)
+    rt = await start(probe.tool)
+    async with rt.session("s") as session:
+
+        async def consume():
+            return [[result.status for result in batch] async for batch in session.updates()]
+
+        consumer = asyncio.create_task(consume())
+        session.submit("job", {"n": 1})
+        session.submit("job", {"n": 2})
+        probe.finish(1)
+        await settle()
+    assert await consumer == [["ok"], ["cancelled"]]
+
+
+async def test_without_background_an_update_is_only_progress(start):
+    rt = await start(steps)
+    events = []
+    async with rt.session("s", background=False) as session:
+        session.subscribe(events.append)
+        assert brief([await session.call("steps")]) == [("ok", 3, True, True)]
+    assert [event.message for event in events if isinstance(event, CallProgress)] == ["1", "2"]
+    assert session.take_updates() == []
+
+
+async def test_a_session_keeps_ten_thousand_untaken_results(start, caplog):
+    rt = await start()
+    for n in range(10_001):
+        rt.submit(ToolCall("nope", call_id=f"c{n}"))
+    kept = rt.take_updates()
+    assert (len(kept), kept[0].call_id) == (10_000, "c1")
+    [record] = caplog.records
+    assert record.levelname == "ERROR"
+    assert "call_id='c0'" in record.message
+
+
+async def test_the_model_manages_its_own_calls(start):
+    search, pay = Probe("search", flags=CANCELLABLE), Probe("pay")
+    rt = await start(search.tool, pay.tool, *control_tools)
+    searching = rt.submit("search", {"n": 1}, call_id="s")
+    rt.submit("pay", {"n": 1}, call_id="p")
+    await settle()
+    async with rt.session("other") as other:
+        assert (await other.call("list_running_calls")).output == []
+        assert "not running" in (await other.call("cancel_call", {"call_id": "s"})).content
+    listed = (await rt.call("list_running_calls")).output
+    assert [(c["call_id"], c["arguments"]["n"], c["cancellable"]) for c in listed] == [
+        ("s", 1, True),
+        ("p", 1, False),
+    ]
+    assert (await rt.call("cancel_call", {"call_id": "s"})).content == "Call s was cancelled."
+    assert await statuses(searching) == ["cancelled"]
+    refused = await rt.call("cancel_call", {"call_id": "p"})
+    assert (refused.status, "cannot be cancelled" in refused.content) == ("error", True)

@@ -1,0 +1,221 @@
+import asyncio
+import contextlib
+import threading
+
+import anyio
+import pytest
+
+from tests.probe import CANCELLABLE, Probe, settle, statuses
+from toolrt import ClosedError, RunContext, Runtime, ToolCall, Toolset, tool
+
+
+async def test_calls_are_refused_before_the_start_and_after_the_close():
+    rt = Runtime([Probe().tool])
+    await rt.aclose()
+    with pytest.raises(ClosedError):
+        rt.submit("job")
+    with pytest.raises(ClosedError):
+        await rt.session("s").start()
+    async with rt:
+        session = rt.session("s")
+        await session.start()
+    for closed in (rt, session):
+        with pytest.raises(ClosedError):
+            await closed.call("job")
+        with pytest.raises(ClosedError):
+            await closed.call_all([ToolCall("job")])
+        await closed.aclose()
+
+
+async def test_start_and_close_may_be_in_different_tasks_and_may_repeat():
+    probe = Probe(flags=CANCELLABLE)
+    probe.finish(1)
+    rt = Runtime([probe.tool])
+    before = asyncio.all_tasks()
+    for _ in range(2):
+        await asyncio.create_task(rt.start())
+        assert (await rt.call("job", {"n": 1})).status == "ok"
+        await asyncio.create_task(rt.aclose())
+        assert asyncio.all_tasks() == before
+
+
+async def test_a_close_cancels_what_it_may_and_waits_for_the_rest(start, caplog):
+    caplog.set_level("INFO", "toolrt")
+    search, pay = Probe("search", flags=CANCELLABLE), Probe("pay", on_duplicate="queue")
+    rt = await start(search.tool, pay.tool)
+    async with rt.session("s") as session:
+        handles = [
+            session.submit(name, {"n": n}) for n, name in enumerate(["search", "pay", "pay"])
+        ]
+        await settle()
+        closing = asyncio.create_task(rt.aclose())
+        await settle()
+        assert not closing.done()
+        assert "close is waiting" in caplog.text
+        assert handles[1].call_id in caplog.text
+        with pytest.raises(ClosedError):
+            session.submit("pay", {"n": 3})
+        pay.finish(1, 2)
+        await closing
+    assert [result.status for result in session.take_updates()] == ["cancelled", "ok", "ok"]
+
+
+@pytest.mark.parametrize("through", ["asyncio", "anyio"])
+@pytest.mark.parametrize("level", ["runtime", "session"])
+async def test_cancelling_the_host_never_cancels_the_drain(start, through, level):
+    probe, scope = Probe(), anyio.CancelScope()
+    owner = Runtime([probe.tool]) if level == "runtime" else (await start(probe.tool)).session("s")
+
+    async def host():
+        with scope:
+            async with owner:
+                await owner.call("job", {"n": 1})
+
+    task = asyncio.create_task(host())
+    await probe.started(1)
+    for _ in range(3):
+        task.cancel() if through == "asyncio" else scope.cancel()
+        await settle()
+    assert not task.done()
+    assert task.cancelling() <= 3  # A drain that spins is cancelled on every tick.
+    probe.finish(1)
+    await asyncio.wait([task])
+    assert task.cancelled() or scope.cancelled_caught
+    assert [result.status for result in owner.take_updates()] == ["ok"]
+
+
+async def test_an_exception_in_the_host_passes_through_unwrapped():
+    probe = Probe()
+    probe.finish(1)
+    rt = Runtime([probe.tool])
+
+    async def host():
+        async with rt:
+            rt.submit("job", {"n": 1})
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        await host()
+    assert [result.status for result in rt.take_updates()] == ["ok"]
+
+
+@pytest.mark.parametrize("flags", [0, CANCELLABLE])
+async def test_a_forced_close_reports_the_outcome_as_unknown(start, flags):
+    probe = Probe(on_duplicate="queue", flags=flags)
+    rt = await start(probe.tool)
+    running, waiting = rt.submit("job", {"n": 1}), rt.submit("job", {"n": 2})
+    await probe.started(1)
+    probe.contexts[1].commit()
+    await rt.aclose(timeout=0.01)
+    assert await statuses(running, waiting) == ["cancelled", "cancelled"]
+    assert "outcome is unknown" in (await running.result()).content
+    assert "never started" in (await waiting.result()).content
+
+
+async def test_a_second_close_can_force_the_first(start):
+    probe = Probe()
+    rt = await start(probe.tool)
+    handle = rt.submit("job", {"n": 1})
+    patient = asyncio.create_task(rt.aclose())
+    await settle()
+    await rt.aclose(timeout=0)
+    await patient
+    assert await statuses(handle) == ["cancelled"]
+
+
+async def test_an_abandoned_thread_is_answered_and_keeps_its_key_until_it_ends(start, caplog):
+    entered, gate = threading.Event(), threading.Event()
+
+    @tool(on_duplicate="queue", duplicate_within="global")
+    def stuck():
+        entered.set()
+        gate.wait()
+
+    rt = await start(stuck, cancel_grace=0.01)
+    async with rt.session("s") as session:
+        handle = session.submit("stuck")
+        await asyncio.to_thread(entered.wait)
+        await session.aclose(timeout=0)
+    assert "outcome is unknown" in (await handle.result()).content
+    assert "call abandoned" in caplog.text
+    behind = rt.submit("stuck")
+    await settle()
+    assert [call.state for call in rt.in_flight()] == ["waiting"]
+    gate.set()
+    assert await statuses(behind) == ["ok"]
+    assert "abandoned call ended status='ok'" in caplog.text
+    assert session.take_updates() == []
+
+
+async def test_a_forced_close_returns_whatever_hangs(caplog):
+    gate = asyncio.Event()
+
+    @tool
+    async def stubborn():
+        while not gate.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await gate.wait()
+
+    class Hanging(Toolset):
+        async def teardown(self):
+            await asyncio.Event().wait()
+
+    before = asyncio.all_tasks()
+    rt = Runtime([stubborn, Hanging()], cancel_grace=0.01)
+    rt.subscribe(lambda event: asyncio.Event().wait())
+    await rt.start()
+    rt.submit("stubborn")
+    await settle()
+    await rt.aclose(timeout=0)
+    for event in ("call abandoned", "listener abandoned", "service abandoned"):
+        assert event in caplog.text
+    gate.set()
+    await asyncio.wait(asyncio.all_tasks() - before)
+
+
+async def test_bodies_may_close_their_own_runtime(start):
+    probe, seen = Probe(), []
+
+    @tool(on_duplicate="queue", duplicate_key="args")
+    async def hang_up(n: int, ctx: RunContext):
+        await ctx.session.aclose()
+        seen.append(probe.running)
+
+    rt = await start(hang_up, probe.tool)
+    handles = [rt.submit("job", {"n": 1}), *(rt.submit("hang_up", {"n": n}) for n in (1, 1, 2))]
+    await settle()
+    probe.finish(1)
+    assert await statuses(*handles) == ["ok"] * 4
+    assert seen == [0, 0, 0]
+
+
+async def test_a_listener_may_close_the_runtime(start):
+    rt = await start()
+    closed = asyncio.Event()
+
+    async def listener(event):
+        await rt.aclose()
+        closed.set()
+
+    rt.subscribe(listener)
+    await rt.call("nope")
+    await closed.wait()
+    with pytest.raises(ClosedError):
+        rt.submit("nope")
+
+
+def test_a_loop_that_ends_without_a_close_does_not_hang():
+    probe = Probe()
+    rt = Runtime([probe.tool])
+
+    async def main():
+        await rt.start()
+        rt.submit("job", {"n": 1})
+        await probe.started(1)
+        rt.submit("job", {"n": 2})
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+
+    asyncio.run(main())
+    assert len(rt.take_updates()) == 2
+    assert probe.starts == [1]
