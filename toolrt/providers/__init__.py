@@ -1,0 +1,26 @@
+"""Seven model APIs, one shape: `declare`, `parse`, `Stream` and `render`. No SDK is needed."""
+
+from toolrt.providers import (
+    anthropic,
+    bedrock,
+    gemini,
+    gemini_live,
+    openai_chat,
+    openai_realtime,
+    openai_responses,
+)
+from toolrt.providers._errors import SchemaError, ShapeError
+from toolrt.providers._write.texts import Texts
+
+__all__ = [
+    "SchemaError",
+    "ShapeError",
+    "Texts",
+    "anthropic",
+    "bedrock",
+    "gemini",
+    "gemini_live",
+    "openai_chat",
+    "openai_realtime",
+    "openai_responses",
+]

@@ -1,0 +1,177 @@
+"""Reads a tool's schema: follows references, updates older drafts, and merges `allOf`."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from toolrt.providers._schema.keywords import (
+    ASSERTIONS,
+    UNIONS,
+    Schema,
+    map_subschemas,
+    types_of,
+)
+
+MAX_DEPTH = 64
+MAX_NODES = 100_000  # A few references that fan out can inline to billions.
+
+_BOOKKEEPING = {"$schema", "$id", "$anchor", "$dynamicAnchor", "$comment", "$defs", "definitions"}
+
+
+class Inexpressible(Exception):
+    def __init__(self, keyword: str, path: str, reason: str) -> None:
+        self.keyword = keyword
+        self.path = path
+        self.reason = reason
+
+
+class Source:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._old_draft = "/draft-0" in str(root.get("$schema"))
+        self._nodes = 0
+        self._inlined = False
+        self._anchors: dict[str, Schema] | None = None
+
+    def read(self, node: Any, path: str, depth: int) -> Schema:
+        """Give a copy of one node in the words of 2020-12, without its definitions."""
+        self._nodes += 1
+        if depth > MAX_DEPTH or self._nodes > MAX_NODES:
+            excess = f"{MAX_DEPTH} levels" if depth > MAX_DEPTH else f"{MAX_NODES:,} subschemas"
+            path = path if len(path) < 80 else f"{path[:77]}..."
+            if self._inlined:
+                raise Inexpressible("$ref", path, f"is recursive, or inlines to over {excess}")
+            raise Inexpressible("properties", path, f"goes past {excess}")
+        if not isinstance(node, dict):
+            return {} if node else {"not": {}}
+        for keyword in ("$dynamicRef", "$recursiveRef"):
+            if keyword in node:
+                raise Inexpressible(keyword, path, "is not supported; use $ref")
+        own = {key: value for key, value in node.items() if key not in _BOOKKEEPING}
+        if self._old_draft and "$ref" in own and node is not self._root:
+            own = {key: value for key, value in own.items() if key not in ASSERTIONS}
+        return _updated(own)
+
+    def flat(self, node: Any, path: str, depth: int, *, inline: bool = True) -> Schema:
+        """Like `read`, with `allOf` merged. Unless `inline`, a `$ref` that is alone stays."""
+        own = self.read(node, path, depth)
+        members = list(own.pop("allOf", ()))
+        alone = not inline and len(members) + ("$ref" in own) == 1 and not own.keys() & ASSERTIONS
+        if "$ref" in own and not alone:
+            self._inlined = True
+            members.insert(0, self.resolve(own.pop("$ref"), path))
+        for member in members:
+            own = _merged(own, self.flat(member, path, depth + 1, inline=not alone), path)
+        return own
+
+    def leaves(self, branches: list[Any], path: str, depth: int) -> list[Schema]:
+        """Give the members of a union, and of the unions in it."""
+        found = []
+        for branch in branches:
+            member = self.flat(branch, path, depth + 1)
+            inner = [sub for keyword in UNIONS for sub in member.get(keyword, ())]
+            if not inner or "properties" in member:
+                found.append(member)
+            found += self.leaves(inner, path, depth + 1)
+        return found
+
+    def spelled_out(self, node: Any, path: str, depth: int, seen: set[str]) -> Any:
+        """Give a node for the model to read as text, with each reference inlined once."""
+        if not isinstance(node, dict):
+            return node
+        own = self.read(node, path, depth)
+        if "$ref" in own and own["$ref"] not in seen:
+            seen.add(own["$ref"])
+            target = self.resolve(own.pop("$ref"), path)
+            if not own:
+                return self.spelled_out(target, path, depth + 1, seen)
+            own["allOf"] = [target, *own.get("allOf", ())]
+        return map_subschemas(own, lambda sub, _: self.spelled_out(sub, path, depth + 1, seen))
+
+    def resolve(self, reference: str, path: str) -> Any:
+        if self._anchors is None:
+            self._anchors = self._find_anchors()
+        base, _, fragment = reference.partition("#")
+        anchor, *steps = unquote(fragment).split("/")
+        try:
+            if base and base != str(self._root.get("$id")).rstrip("#"):
+                raise LookupError(base)
+            target: Any = self._anchors[anchor]
+            for step in steps:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):
+            raise Inexpressible("$ref", path, f"points outside the schema: {reference!r}") from None
+        return target
+
+    def _find_anchors(self) -> dict[str, Schema]:
+        anchors = {"": self._root}
+        pending = [(self._root, "#", False)]
+        while pending:
+            node, path, rebased = pending.pop()
+            if not isinstance(node, dict):
+                continue
+            identity = str(node.get("$id", "#"))
+            rebased |= node is not self._root and not identity.startswith("#")
+            if rebased and "$ref" in node:
+                raise Inexpressible("$id", path, "gives a $ref another base; remove the inner $id")
+            for name in (
+                node.get("$anchor"),
+                node.get("$dynamicAnchor"),
+                identity.partition("#")[2],
+            ):
+                if name and not rebased:
+                    anchors[name] = node
+            children: list[tuple[Any, str]] = []
+            map_subschemas(node, lambda *child: children.append(child))  # noqa: B023
+            pending += [(child, path + step, rebased) for child, step in children]
+        return anchors
+
+
+def _updated(node: Schema) -> Schema:
+    """Respell what draft-04 to draft-07 say differently."""
+    rest = node.pop("additionalItems", True)
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], rest
+    for name, needs in node.pop("dependencies", {}).items():
+        keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
+        node[keyword] = {**node.get(keyword, {}), name: needs}
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
+            node[exclusive] = node.pop(bound)
+    return node
+
+
+def _merged(outer: Schema, inner: Schema, path: str) -> Schema:
+    """Give one node that asks for both. Where annotations differ, the outer one wins."""
+    both = inner | outer
+    for key in (key for key in outer if key in ASSERTIONS and key in inner):
+        ours, theirs = outer[key], inner[key]
+        if ours == theirs:
+            continue
+        if key == "properties":
+            shared = (name for name in ours if name in theirs and ours[name] != theirs[name])
+            both[key] = theirs | ours | {n: {"allOf": [ours[n], theirs[n]]} for n in shared}
+        elif key == "required":
+            both[key] = list(dict.fromkeys([*theirs, *ours]))
+        elif key in ("items", "additionalProperties"):
+            both[key] = False if False in (ours, theirs) else {"allOf": [ours, theirs]}
+        elif key in ("type", "enum") and (common := _common(key, outer, inner)):
+            both[key] = common
+        elif key.startswith(("min", "exclusiveMin")):
+            both[key] = max(ours, theirs)
+        elif key.startswith(("max", "exclusiveMax")):
+            both[key] = min(ours, theirs)
+        else:
+            raise Inexpressible("allOf", path, f"cannot be merged: its parts differ in {key!r}")
+    return both
+
+
+def _common(key: str, outer: Schema, inner: Schema) -> list[Any]:
+    if key == "enum":
+        return [value for value in outer[key] if value in inner[key]]
+    ours, theirs = types_of(outer), types_of(inner)
+    common = [name for name in ours if name in theirs]
+    numeric = {"integer", "number"}
+    if numeric & {*ours} and numeric & {*theirs} and not numeric & {*common}:
+        common.append("integer")
+    return common

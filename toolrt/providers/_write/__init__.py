@@ -1,0 +1,1 @@
+"""To the model: tools become declarations, and results become messages."""

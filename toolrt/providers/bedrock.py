@@ -1,0 +1,113 @@
+"""Amazon Bedrock's Converse and ConverseStream."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
+
+from toolrt import ToolCall, ToolResult
+from toolrt.providers._read.blocks import BlockStream, Use, whole_calls
+from toolrt.providers._read.fields import Shape, get
+from toolrt.providers._schema.dialects import BEDROCK_STRICT, PLAIN
+from toolrt.providers._write.arrange import RenderOptions, arrange
+from toolrt.providers._write.declare import Tools, specs
+from toolrt.providers._write.piece import IMAGES, PDF, Piece, Style
+
+__all__ = ["Stream", "declare", "parse", "render"]
+
+_WHOLE = Shape("bedrock", "a Converse response with output.message (events go to Stream)")
+_EVENT = Shape("bedrock", "a ConverseStream event, such as contentBlockStop")
+_DOCUMENTS = {
+    PDF: "pdf",
+    "text/csv": "csv",
+    "text/html": "html",
+    "text/markdown": "md",
+    "text/plain": "txt",
+    "application/msword": "doc",
+    "application/vnd.ms-excel": "xls",
+    "application/vnd.openxmlformats-officedocument.wordprocessingml.document": "docx",
+    "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet": "xlsx",
+}
+# Only some models read `status`, so the text marks an error too.
+_STYLE = Style(mime_types={*IMAGES, *_DOCUMENTS}, refuses_blank=True)
+
+
+def declare(tools: Tools, *, strict: bool = False) -> list[Any]:
+    """Give `toolConfig["tools"]`. The API refuses an empty list, so leave `toolConfig` out then."""
+    flag = {"strict": True} if strict else {}
+    return [
+        {"toolSpec": {**spec.header, "inputSchema": {"json": spec.schema}, **flag}}
+        for spec in specs(tools, BEDROCK_STRICT if strict else PLAIN)
+    ]
+
+
+def parse(response: object) -> list[ToolCall]:
+    """Give the calls of a response, without those that the server runs itself."""
+    output = _WHOLE.record(response, "output", required=True)
+    message = _WHOLE.record(output, "message", required=True)
+    blocks = [_use(_WHOLE, block) for block in _WHOLE.records(message, "content", required=True)]
+    seed = get(get(response, "ResponseMetadata"), "RequestId")
+    return whole_calls(blocks, _WHOLE.text(response, "stopReason"), seed)
+
+
+class Stream(BlockStream):
+    """Collects the calls of one streamed response, each as soon as its block is complete."""
+
+    def feed(self, event: object) -> list[ToolCall]:
+        """Take an event, and give the calls that are now known to be complete."""
+        kinds = event if isinstance(event, Mapping) else ()
+        for kind in kinds:
+            body = get(event, kind)
+            if kind == "contentBlockDelta":
+                fragment = _EVENT.text(get(get(body, "delta"), "toolUse"), "input")
+                self._extend(_EVENT.index(body, "contentBlockIndex"), fragment)
+                return []
+            if kind == "contentBlockStart":
+                use = _use(_EVENT, _EVENT.record(body, "start"))
+                return self._start(_EVENT.index(body, "contentBlockIndex"), use)
+            if kind == "contentBlockStop":
+                return self._stop(_EVENT.index(body, "contentBlockIndex"))
+            if kind == "messageStop":
+                return self._finish(_EVENT.text(body, "stopReason"))
+        if len(kinds) == 1 and (kind in ("messageStart", "metadata") or kind.endswith("Exception")):
+            return []
+        raise _EVENT.wrong(event, "it is not one of this API's events")
+
+
+def render(
+    results: Iterable[ToolResult], *, status: bool = True, **options: Unpack[RenderOptions]
+) -> list[Any]:
+    """Give one user message, with media as raw bytes, the way boto3 takes it.
+
+    `status=False` leaves out the error flag, for the models that refuse it.
+    """
+    batch = arrange(results, _STYLE, **options)
+    content: list[dict[str, Any]] = []
+    for piece in batch.outputs:
+        flag = {"status": "error"} if status and piece.result.is_error else {}
+        body = {"toolUseId": piece.result.call_id, "content": _blocks(piece), **flag}
+        content.append({"toolResult": body})
+    content += [block for note in batch.notes for block in _blocks(note)]
+    return [{"role": "user", "content": content}] if content else []
+
+
+def _use(shape: Shape, block: object) -> Use | None:
+    use = shape.record(block, "toolUse")
+    if use is None or get(use, "type") == "server_tool_use":
+        return None
+    return Use(shape.text(use, "toolUseId"), shape.text(use, "name"), get(use, "input"))
+
+
+def _blocks(piece: Piece) -> list[dict[str, Any]]:
+    blocks: list[dict[str, Any]] = [{"text": piece.text}]
+    for number, part in enumerate(piece.media):
+        source = {"bytes": part.data}
+        if part.mime_type in IMAGES:
+            kind = part.mime_type.removeprefix("image/")
+            blocks.append({"image": {"format": kind, "source": source}})
+            continue
+        # A name must be unique in the history, and AWS warns that models obey what it says.
+        identity = ascii((piece.result.call_id, piece.text, number)).encode() + part.data
+        name = f"document-{hashlib.blake2s(identity, digest_size=6).hexdigest()}"
+        kind = _DOCUMENTS[part.mime_type]
+        blocks.append({"document": {"format": kind, "name": name, "source": source}})
+    return blocks

@@ -1,0 +1,70 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+from toolrt import Media, ToolCall, ToolResult
+from toolrt.providers._read.fields import Shape
+from toolrt.providers._read.items import ItemStream, whole_calls
+from toolrt.providers._schema.dialects import OPENAI_STRICT, PLAIN
+from toolrt.providers._write.arrange import RenderOptions, arrange
+from toolrt.providers._write.declare import Tools, specs
+from toolrt.providers._write.piece import IMAGES, PDF, Piece, Style, data_url
+
+__all__ = ["Stream", "declare", "parse", "render"]
+
+_WHOLE = Shape("openai_responses", "a finished response with output[] (events go to Stream)")
+_AUDIO = {"audio/wav", "audio/mpeg", "audio/mp4", "audio/webm", "audio/ogg"}
+_STYLE = Style(mime_types={*IMAGES, *_AUDIO, PDF}, has_native_async=True)
+
+
+def declare(tools: Tools, *, strict: bool = False, native_async: bool = False) -> list[Any]:
+    """Give the request's `tools`. With `native_async`, the model need not wait for an output."""
+    # Without the key, the server would try to make the schema strict by itself.
+    flags = {"strict": strict} | ({"async": True} if native_async else {})
+    return [
+        {"type": "function", **spec.header, "parameters": spec.schema, **flags}
+        for spec in specs(tools, OPENAI_STRICT if strict else PLAIN)
+    ]
+
+
+def parse(response: object) -> list[ToolCall]:
+    """Give the function calls of a response."""
+    return whole_calls(_WHOLE, response)
+
+
+class Stream(ItemStream):
+    """Collects the calls of a streamed response, each as soon as its item is done."""
+
+    _shape = Shape("openai_responses", "a stream event, such as response.output_item.done")
+
+
+def render(results: Iterable[ToolResult], **options: Unpack[RenderOptions]) -> list[Any]:
+    """Give the input items: outputs, then a user message for each update.
+
+    With `native_async`, a call's one output is its final result, whenever that comes.
+    """
+    native = options.get("native_async", False)
+    batch = arrange(results, _STYLE, lambda result: result.final or not native, **options)
+    outputs = [
+        {
+            "type": "function_call_output",
+            "call_id": piece.result.call_id,
+            "output": _parts(piece) if piece.media else piece.text,
+        }
+        for piece in batch.outputs
+    ]
+    notes = [{"type": "message", "role": "user", "content": _parts(note)} for note in batch.notes]
+    return outputs + notes
+
+
+def _parts(piece: Piece) -> list[dict[str, Any]]:
+    return [{"type": "input_text", "text": piece.text}, *map(_media, piece.media)]
+
+
+def _media(part: Media) -> dict[str, Any]:
+    if part.mime_type in IMAGES:
+        return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+    if part.mime_type in _AUDIO:
+        return {"type": "input_audio", "audio_url": data_url(part)}
+    return {"type": "input_file", "filename": part.name or "file.pdf", "file_data": data_url(part)}
