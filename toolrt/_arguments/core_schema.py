@@ -1,9 +1,10 @@
 """Tightens the validator that pydantic would build, without touching the user's own."""
 
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from pydantic_core import CoreSchema, SchemaValidator
+from pydantic_core import CoreSchema, PydanticCustomError, SchemaValidator, core_schema
 
 __all__ = ["compile_validator"]
 
@@ -18,12 +19,16 @@ _COLLECTIONS = {
 }  # fmt: skip
 # Below these, the user's own model or validator decides what to convert.
 _USERS_OWN = {"chain", "dataclass", "function-before", "function-wrap", "model", "typed-dict"}
+_NUMBER = re.compile(r"\s*[-+]?[\d.]+(?:[eE][-+]?\d+)?\s*")
 
 
 def compile_validator(
-    core: CoreSchema, *, is_signature: bool, fail_fast: bool
+    core: CoreSchema, *, is_signature: bool, faults: Literal["all", "few", "none"]
 ) -> Callable[[str], Any]:
-    """Give a function from JSON text to arguments, which raises pydantic's `ValidationError`."""
+    """Give a function from JSON text to arguments, which raises pydantic's `ValidationError`.
+
+    `faults` is how much that error tells. Each fault in it holds its own copy of the input.
+    """
 
     def tighten(node: Any, exact: bool) -> Any:
         if isinstance(node, list | tuple):
@@ -38,17 +43,58 @@ def compile_validator(
         if kind == "generator":
             # An Iterable would be validated lazily, after the body has started.
             node["type"] = kind = "list"
+        if kind == "default" and type(node.get("default")) in (list, dict) and not node["default"]:
+            # Several times quicker than the deep copy that pydantic would make for each call.
+            node["default_factory"] = type(node.pop("default"))
         if kind == "float":
             node.setdefault("allow_inf_nan", False)
         if exact and kind in ("int", "float", "bool"):
             node.setdefault("strict", True)
-        if fail_fast and kind in _COLLECTIONS:
+        if faults != "all" and kind in _COLLECTIONS:
             node["fail_fast"] = True
+        if faults != "all" and kind == "union" and "custom_error_type" not in node:
+            node["custom_error_type"] = "union"
+            node["custom_error_message"] = "Input matches none of the alternatives"
         if signature is not None and node.get("cls") is signature:
             node["extra_behavior"] = "forbid"
+        if exact and not node.get("strict") and (guard := _guard(node)):
+            ref = node.pop("ref", None)
+            return core_schema.no_info_before_validator_function(guard, node, ref=ref)
         return node
 
     root: Any = core["schema"] if core["type"] == "definitions" else core
     signature = root["cls"] if is_signature else None
+    tightened = tighten(core, is_signature)
+    if faults == "none":
+        tightened = core_schema.custom_error_schema(
+            tightened, "any", custom_error_message="Invalid"
+        )
     # A model's prebuilt validator would stand in for the tightened schema.
-    return SchemaValidator(tighten(core, is_signature), _use_prebuilt=False).validate_json
+    return SchemaValidator(tightened, _use_prebuilt=False).validate_json
+
+
+def _guard(node: dict[str, Any]) -> Callable[[Any], Any] | None:
+    """Choose a check for a type whose own strict mode lets the wrong things through."""
+    if node["type"] in ("date", "datetime", "time", "timedelta"):
+        return _refuse_number
+    if node["type"] in ("literal", "enum"):
+        listed = node.get("expected") or node["members"]
+        kinds = {type(getattr(member, "value", member)) for member in listed}
+        if bool not in kinds and kinds & {int, float}:
+            return _refuse_boolean
+    return None
+
+
+def _refuse_number(value: Any) -> Any:
+    # pydantic would read 20270102 as seconds since 1970.
+    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+        raise PydanticCustomError("iso_8601", "Input should be a string in ISO 8601 format")
+    return value
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise PydanticCustomError(
+            "listed", "Input should be one of the listed values, not a boolean"
+        )
+    return value

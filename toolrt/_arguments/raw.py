@@ -1,16 +1,23 @@
 """Validates against a raw JSON Schema, through jsonschema-rs."""
 
-from itertools import islice
 from typing import Any
 
 import jsonschema_rs
 
-from toolrt._arguments.faults import MAX_FAULTS, InvalidArguments, fault
+from toolrt._arguments.explain import Explainer
+from toolrt._arguments.faults import InvalidArguments, fault
 from toolrt._arguments.parse import parse_object
 from toolrt._arguments.repair import repair
 from toolrt._arguments.shape import Outline, Schema
 
 __all__ = ["RawParameters"]
+
+# A schema that names no draft may still use an older one's tuple `items`. The newest draft that
+# can read it ignores the fewest of its keywords.
+_OLDER_DRAFTS = (
+    "https://json-schema.org/draft/2019-09/schema",
+    "http://json-schema.org/draft-07/schema#",
+)
 
 
 class RawParameters:
@@ -18,16 +25,34 @@ class RawParameters:
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
-        self._validator = jsonschema_rs.validator_for(schema, offline=True, validate_formats=False)
-        self.outline = Outline(schema)
+        drafted, validator = _compile(schema)
+        self.outline = Outline(drafted)
+        self._is_valid = validator.is_valid
+        self.explain = Explainer(drafted, self.outline).explain
 
     def validate(self, text: str) -> dict[str, Any]:
         data, text = parse_object(text)
-        if self._validator.is_valid(data):
+        if self._is_valid(data):
             return data
         if repaired := repair(data, self.outline):
             data, text = repaired
-            if self._validator.is_valid(data):
+            if self._is_valid(data):
                 return data
-        errors = islice(self._validator.iter_errors(data), MAX_FAULTS)
-        raise InvalidArguments(*(fault(e.instance_path, e.message) for e in errors))
+        raise InvalidArguments(*self.explain(data, len(text)))
+
+
+def _compile(schema: Schema) -> tuple[Schema, jsonschema_rs.Validator]:
+    problems = []
+    older = () if "$schema" in schema else _OLDER_DRAFTS
+    for drafted in (schema, *({"$schema": draft, **schema} for draft in older)):
+        try:
+            return drafted, jsonschema_rs.validator_for(
+                drafted, offline=True, validate_formats=False
+            )
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            path = getattr(error, "instance_path", ())
+            problems.append(fault(["schema", *path], getattr(error, "message", str(error))))
+    raise ValueError(
+        "parameters must be a valid JSON Schema, with all that it refers to under its own $defs, "
+        f"because nothing is fetched. {problems[0]}"
+    )

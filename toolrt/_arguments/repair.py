@@ -12,11 +12,13 @@ __all__ = ["decode", "repair"]
 
 # Past this, a float may not be the integer that was written.
 _EXACT = 2**53
+# After this many values that cannot be mended, the rest is not worth the time.
+_HOPELESS = 1000
 
 
 def repair(data: dict[str, Any], outline: Outline) -> tuple[dict[str, Any], str] | None:
     """Give the mended object and its JSON text, or None if there was nothing to mend."""
-    mended = _mend(data, outline.root, MAX_DEPTH)
+    mended = _Mender().mend(data, outline.root, MAX_DEPTH)
     # Parsed again because decoding a field may have taken the whole past the depth limit.
     return None if mended is data else parse_object(to_json(mended).decode())
 
@@ -34,49 +36,62 @@ def decode(text: str) -> Any:
         return text
 
 
-def _mend(value: Any, choices: Choices, depth: int) -> Any:
-    """Give the value itself if it is unchanged."""
-    if not _fits(value, choices):
-        converted = decode(value) if type(value) is str else value
-        if type(converted) is float and not _fits(converted, choices):
-            exact = converted.is_integer() and abs(converted) < _EXACT
-            converted = int(converted) if exact else converted
-        if converted is value or not _fits(converted, choices):
+class _Mender:
+    """One pass over a value. Each method gives the value itself if it is unchanged."""
+
+    def __init__(self) -> None:
+        self._misfits = 0
+
+    def mend(self, value: Any, choices: Choices, depth: int) -> Any:
+        if self._misfits > _HOPELESS:
             return value
-        value = converted
-    kind = type(value)
-    if (kind is not dict and kind is not list) or not value or not depth:
-        return value
-    if len(choices) > 1:
-        choices = tuple(shape for shape in choices if kind in shape.types)
-    if kind is dict:
-        return _mend_object(value, narrow(choices, value), depth - 1)
-    return _mend_array(value, choices, depth - 1)
+        if not _fits(value, choices):
+            converted = _convert(value, choices)
+            if converted is value or not _fits(converted, choices):
+                self._misfits += 1
+                return value
+            value = converted
+        kind = type(value)
+        if (kind is not dict and kind is not list) or not value or not depth:
+            return value
+        if len(choices) > 1:
+            choices = tuple(shape for shape in choices if kind in shape.types)
+        if kind is dict:
+            return self._mend_object(value, narrow(choices, value), depth - 1)
+        return self._mend_array(value, choices, depth - 1)
 
+    def _mend_object(self, value: dict[str, Any], shapes: Choices, depth: int) -> dict[str, Any]:
+        mended = {}
+        changed = False
+        for key, item in value.items():
+            choices = join(s.member(key) for s in shapes) if shapes[1:] else shapes[0].member(key)
+            if item is None and not _fits(None, choices) and _is_optional(key, shapes):
+                changed = True
+            else:
+                mended[key] = new = self.mend(item, choices, depth)
+                changed = changed or new is not item
+        return mended if changed else value
 
-def _mend_object(value: dict[str, Any], shapes: Choices, depth: int) -> dict[str, Any]:
-    mended = {}
-    changed = False
-    for key, item in value.items():
-        choices = shapes[0].member(key) if len(shapes) == 1 else join(s.member(key) for s in shapes)
-        if item is None and not _fits(None, choices) and _is_optional(key, shapes):
-            changed = True
-        else:
-            mended[key] = new = _mend(item, choices, depth)
+    def _mend_array(self, value: list[Any], shapes: Choices, depth: int) -> list[Any]:
+        places, prefix = shapes[0].items, shapes[0].prefix
+        if len(shapes) > 1:
+            prefix = max(shape.prefix for shape in shapes)
+            places = [join(s.items[min(i, s.prefix)] for s in shapes) for i in range(prefix + 1)]
+        mended = []
+        changed = False
+        for index, item in enumerate(value):
+            new = self.mend(item, places[index if index < prefix else prefix], depth)
+            mended.append(new)
             changed = changed or new is not item
-    return mended if changed else value
+        return mended if changed else value
 
 
-def _mend_array(value: list[Any], shapes: Choices, depth: int) -> list[Any]:
-    prefix = max(shape.prefix for shape in shapes)
-    places = [join(shape.item(index) for shape in shapes) for index in range(prefix + 1)]
-    mended = []
-    changed = False
-    for index, item in enumerate(value):
-        new = _mend(item, places[index if index < prefix else prefix], depth)
-        mended.append(new)
-        changed = changed or new is not item
-    return mended if changed else value
+def _convert(value: Any, choices: Choices) -> Any:
+    if type(value) is str:
+        value = decode(value)
+    if type(value) is float and value.is_integer() and abs(value) < _EXACT:
+        return value if _fits(value, choices) else int(value)
+    return value
 
 
 def _fits(value: Any, choices: Choices) -> bool:

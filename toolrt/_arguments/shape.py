@@ -4,14 +4,15 @@ A shape never validates. It errs towards allowing, so what it rules out is certa
 and that is what makes a repair safe. Keywords that it does not know constrain nothing.
 """
 
-import re
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, lru_cache
 from itertools import chain, product
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-__all__ = ["Choices", "Outline", "Schema", "Shape", "join", "narrow"]
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+__all__ = ["Choices", "Outline", "Schema", "Shape", "join", "listed", "narrow"]
 
 Schema: TypeAlias = dict[str, Any]
 Choices: TypeAlias = tuple["Shape", ...]
@@ -27,6 +28,7 @@ _TYPES: dict[str, set[type]] = {
     "array": {list},
     "object": {dict},
 }
+_ANY: set[type] = set(chain(*_TYPES.values()))
 
 
 class Outline:
@@ -65,7 +67,7 @@ class Outline:
         if schema is not self._schema and "$id" in schema:
             return  # Its references have another base.
         if isinstance(schema.get("$ref"), str):
-            yield self._expand(self._resolve(schema["$ref"]))
+            yield self._expand(self.resolve(schema["$ref"]))
             if self._ref_is_alone:
                 return
         yield [[schema]]
@@ -74,7 +76,8 @@ class Outline:
             if keyword in schema:
                 yield [way for branch in schema[keyword] for way in self._expand(branch)]
 
-    def _resolve(self, reference: str) -> Any:
+    def resolve(self, reference: str) -> Any:
+        """Give the subschema at a JSON pointer, and `True` for any other kind of reference."""
         start, *steps = unquote(reference).split("/")
         target: Any = self._schema
         try:
@@ -105,20 +108,18 @@ class Shape:
     @cached_property
     def types(self) -> set[type]:
         """The Python types that a parsed value may have."""
-        types = set(chain(*_TYPES.values()))
+        types = set(_ANY)
         for part in self.parts:
-            names = part.get("type", _TYPES)
-            types &= {
-                t for name in ([names] if isinstance(names, str) else names) for t in _TYPES[name]
-            }
+            names = [part["type"]] if isinstance(part.get("type"), str) else listed(part, "type")
+            types &= {kind for name in names for kind in _TYPES.get(name, _ANY)} or _ANY
         if self.values is not None:
-            listed = set(map(type, self.values))
-            types &= (listed | {int}) if float in listed else listed
+            kinds = set(map(type, self.values))
+            types &= (kinds | {int}) if float in kinds else kinds
         return types
 
     @cached_property
     def required(self) -> set[str]:
-        return {key for part in self.parts for key in part.get("required", ())}
+        return {key for part in self.parts for key in listed(part, "required")}
 
     @cached_property
     def declared(self) -> set[str]:
@@ -148,16 +149,20 @@ class Shape:
         # The model chooses the keys, so those that are not declared share one entry.
         entry = key if key in self.declared else None
         if entry not in self._members or self._has_patterns:
-            schemas = [schema for part in self.parts for schema in _member(part, key)]
-            self._members[entry] = self._outline.choices(schemas)
+            self._members[entry] = self._outline.choices(self.member_schemas(key))
         return self._members[entry]
 
-    def item(self, index: int) -> Choices:
-        """Give the shapes of an array's item."""
+    def member_schemas(self, key: str) -> list[Any]:
+        return [schema for part in self.parts for schema in _member(part, key)]
+
+    def item_schemas(self, index: int) -> list[Any]:
         arrays = map(_array, self.parts)
-        return self._outline.choices(
-            [one[index] if index < len(one) else rest for one, rest in arrays]
-        )
+        return [leading[index] if index < len(leading) else rest for leading, rest in arrays]
+
+    @cached_property
+    def items(self) -> list[Choices]:
+        """The shapes of an array's leading items and, last, those of all the rest."""
+        return [self._outline.choices(self.item_schemas(i)) for i in range(self.prefix + 1)]
 
 
 def narrow(choices: Choices, value: dict[str, Any]) -> Choices:
@@ -188,12 +193,24 @@ def _combine(demands: Iterable[list[list[Schema]]]) -> list[list[Schema]]:
 def _member(schema: Schema, key: str) -> list[Any]:
     patterns = schema.get("patternProperties", {})
     try:
-        found = [sub for pattern, sub in patterns.items() if re.search(pattern, key)]
-    except re.error:
+        found = [sub for pattern, sub in patterns.items() if _matcher(pattern)(key)]
+    except SchemaError:
         return []
     if key in schema.get("properties", ()):
         found.append(schema["properties"][key])
     return found or [schema.get("additionalProperties", True)]
+
+
+@lru_cache(maxsize=256)
+def _matcher(pattern: str) -> Callable[[str], bool]:
+    # Not `re`, which a key chosen by the model could keep backtracking for hours.
+    return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+
+
+def listed(schema: Schema, keyword: str) -> list[Any]:
+    # Nothing checks what a pydantic field adds to its schema, such as `required=True`.
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
 
 
 def _array(schema: Schema) -> tuple[list[Any], Any]:

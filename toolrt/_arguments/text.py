@@ -1,5 +1,6 @@
 """Turns whatever the host passed as arguments into JSON text of a bounded size."""
 
+import json
 from collections.abc import Mapping, Sequence
 
 from pydantic_core import to_json
@@ -27,6 +28,9 @@ def as_text(arguments: object, max_bytes: int) -> str:
             encoded = bytes(arguments[: max_bytes + 1])
         else:
             encoded = to_json(arguments, fallback=_as_builtin)
+            if b"**********" in encoded:
+                # pydantic writes this in place of a secret. The standard encoder refuses one.
+                encoded = json.dumps(arguments, ensure_ascii=False, default=_as_builtin).encode()
         if len(encoded) <= max_bytes:
             return encoded.decode()
     except UnicodeError as error:

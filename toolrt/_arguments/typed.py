@@ -1,21 +1,26 @@
 """Validates against Python types, through pydantic."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from pydantic_core import CoreSchema, ValidationError
+from pydantic_core import CoreSchema, PydanticCustomError, ValidationError
 
 from toolrt._arguments.core_schema import compile_validator
+from toolrt._arguments.effort import can_be_costly, estimate_effort
 from toolrt._arguments.faults import MAX_FAULTS, InvalidArguments, fault
+from toolrt._arguments.flat import with_shortcut
 from toolrt._arguments.parse import parse_object
 from toolrt._arguments.repair import repair
 from toolrt._arguments.shape import Outline, Schema
 
 __all__ = ["TypedParameters"]
 
-# Longer text may hold so many faults that listing them all would take seconds.
-_SHORT = 4096
+# Past either, there may be so many faults that pydantic would take seconds to list them.
+_SHORT_TEXT = 4096
+_SMALL_EFFORT = 1000
+# With more values than this, even a few faults are dear: each one copies them.
+_MANY_VALUES = 20_000
 
 
 class TypedParameters:
@@ -24,25 +29,79 @@ class TypedParameters:
     def __init__(self, core: CoreSchema, schema: Schema, *, is_signature: bool) -> None:
         self.schema = schema
         self.outline = Outline(schema)
-        self._core = core
-        self._is_signature = is_signature
-        self._thorough = compile_validator(core, is_signature=is_signature, fail_fast=False)
+        self._can_be_costly = can_be_costly(schema)
+        self._compile = partial(compile_validator, core, is_signature=is_signature)
+        self._thorough = self._compile(faults="all")
+        self.validate: Callable[[str], Any] = self._validate
+        if is_signature:
+            self.validate = with_shortcut(core, self._validate, _SHORT_TEXT)
 
-    @cached_property
-    def _hasty(self) -> Callable[[str], Any]:
-        return compile_validator(self._core, is_signature=self._is_signature, fail_fast=True)
-
-    def validate(self, text: str) -> Any:
+    def _validate(self, text: str) -> Any:
         data, text = parse_object(text)
-        check = self._thorough if len(text) <= _SHORT else self._hasty
+        check = self._thorough
+        if self._can_be_costly or len(text) > _SHORT_TEXT:
+            check = self._choose(data, text)
         try:
             return check(text)
         except ValidationError as error:
-            failure = error
+            faults = _faults(error)
         if repaired := repair(data, self.outline):
+            data, text = repaired
+            check = self._choose(data, text)
             try:
-                return check(repaired[1])
+                return check(text)
             except ValidationError as error:
-                failure = error
-        errors = failure.errors(include_url=False, include_context=False, include_input=False)
-        raise InvalidArguments(*(fault(e["loc"], e["msg"]) for e in errors[:MAX_FAULTS]))
+                faults = _faults(error)
+        if check is _too_costly:
+            faults = self._explain(data, len(text)) or faults
+        elif check is not self._thorough:
+            faults = self._explain(data, len(text)) or self._first_faults(text) or faults
+        raise InvalidArguments(*faults)
+
+    def _choose(self, data: Any, text: str) -> Callable[[str], Any]:
+        """Pick the most informative check that is sure to be quick."""
+        effort: int | None = 0
+        if self._can_be_costly or (
+            text.count(",") > _MANY_VALUES and self._explain(data, len(text))
+        ):
+            effort = estimate_effort(data, text, self.schema, self.outline)
+        if effort is None:
+            return _too_costly
+        return (
+            self._thorough if len(text) <= _SHORT_TEXT and effort <= _SMALL_EFFORT else self._silent
+        )
+
+    def _first_faults(self, text: str) -> list[str]:
+        """Find what the schema cannot show, such as the complaint of a user's validator."""
+        try:
+            self._brief(text)
+        except ValidationError as error:
+            return _faults(error)
+        return []
+
+    @cached_property
+    def _silent(self) -> Callable[[str], Any]:
+        return self._compile(faults="none")
+
+    @cached_property
+    def _brief(self) -> Callable[[str], Any]:
+        return self._compile(faults="few")
+
+    @cached_property
+    def _explain(self) -> Callable[[Any, int], list[str]]:
+        from toolrt._arguments.raw import RawParameters
+
+        try:
+            return RawParameters(self.schema).explain
+        except ValueError:  # A model may put anything in its schema.
+            return lambda data, size: []
+
+
+def _too_costly(text: str) -> Any:
+    problem = PydanticCustomError("effort", "Too complex to check. Send less, or nest it less")
+    raise ValidationError.from_exception_data("", [{"type": problem, "input": None}])
+
+
+def _faults(error: ValidationError) -> list[str]:
+    errors = error.errors(include_url=False, include_context=False, include_input=False)
+    return [fault(each["loc"], each["msg"]) for each in errors[:MAX_FAULTS]]

@@ -130,7 +130,9 @@ def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[...
         is_method = binds_class or (not is_static and _awaits_instance(function))
         parameters, convention = read_signature(function, descriptions, is_method=is_method)
         kind = _MethodTool if is_method else FunctionTool
-        made = kind(options, parameters, Body.of_function(function, convention), function)
+        made: FunctionTool[..., Any, Any] = kind(
+            options, parameters, Body.of_function(function, convention), function
+        )
         if is_method:
             made._set(_convention=convention, _binds_class=binds_class)
         return made

@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import sys
+import typing
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, get_origin
 
 from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
-from typing_extensions import is_typeddict
+from pydantic_core import PydanticSerializationError
+from typing_extensions import TypedDict, is_typeddict
 
 from toolrt._arguments.parse import parse_object
 from toolrt._arguments.shape import Outline, Schema
@@ -22,8 +25,9 @@ class Parameters(Protocol):
     schema: Schema
     outline: Outline
 
-    def validate(self, text: str) -> Any:
-        """Give the arguments, or raise `InvalidArguments`."""
+    @property
+    def validate(self) -> Callable[[str], Any]:
+        """From JSON text to the arguments. It raises `InvalidArguments`."""
 
 
 class _NoParameters:
@@ -40,6 +44,15 @@ class _NoParameters:
 class _ModelSchema(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
+    def encode_default(self, dft: Any) -> Any:
+        encoded = super().encode_default(dft)
+        try:
+            json.dumps(encoded, allow_nan=False)
+        except ValueError as error:
+            # A default such as `math.inf` is left out, or no provider would take the schema.
+            raise PydanticSerializationError(str(error)) from error
+        return encoded
+
 
 class _SignatureSchema(_ModelSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -55,7 +68,7 @@ def compile_parameters(parameters: Any) -> Parameters:
     if isinstance(origin, type) and (
         issubclass(origin, BaseModel) or dataclasses.is_dataclass(origin) or is_typeddict(origin)
     ):
-        return compile_type(parameters, is_signature=False)
+        return compile_type(_readable(parameters), is_signature=False)
     raise TypeError(
         "parameters must be a pydantic model, dataclass or TypedDict class, or a JSON Schema "
         f"as a dict, not {parameters!r}"
@@ -82,6 +95,24 @@ def compile_type(annotation: Any, *, is_signature: bool) -> Parameters:
     return _describing_object(
         TypedParameters(adapter.core_schema, schema, is_signature=is_signature)
     )
+
+
+def _readable(kind: Any) -> Any:
+    """Restate a `typing.TypedDict`, which pydantic refuses on Python 3.11."""
+    if sys.version_info >= (3, 12) or not typing.is_typeddict(kind):
+        return kind
+    try:
+        hints = typing.get_type_hints(kind, include_extras=True)
+    except NameError as error:
+        raise TypeError(f"every parameter needs a type that is defined: {error}") from error
+    for key, hint in hints.items():
+        if get_origin(hint) not in (typing.Required, typing.NotRequired):
+            hints[key] = hint if key in kind.__required_keys__ else typing.NotRequired[hint]
+    restated = TypedDict(kind.__name__, hints)  # type: ignore[misc]
+    restated.__doc__ = kind.__doc__
+    if hasattr(kind, "__pydantic_config__"):
+        restated.__pydantic_config__ = kind.__pydantic_config__  # type: ignore[attr-defined]
+    return restated
 
 
 def _compile_raw(parameters: Mapping[str, Any]) -> Parameters:
