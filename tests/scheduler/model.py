@@ -1,0 +1,104 @@
+"""A naive model of who runs, waits and stops: one list, scanned whole at every step."""
+
+import itertools
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    key: str
+    policy: str
+    cancellable: bool
+    limit: int | None = None
+    sequential: bool = False
+    nested: bool = False
+    state: str = "waiting"
+    stop: str | None = None
+    replied: bool = False
+    behind: tuple = ()  # Calls that must end first.
+    after: tuple = ()  # Calls that must reply first.
+    ticket: int | None = None
+
+
+class Model:
+    def __init__(self, max_in_flight, max_concurrency):
+        self.max_in_flight = max_in_flight
+        self.max_concurrency = max_concurrency
+        self.live = []
+        self.tickets = itertools.count()
+
+    def duplicates(self, new):
+        if new.policy == "allow":
+            return []
+        return [old for old in self.live if (old.name, old.key) == (new.name, new.key)]
+
+    def refusal(self, new, confirmed):
+        same = self.duplicates(new)
+        if same and new.policy == "reject":
+            return "reject", same[0]
+        if same and new.policy == "confirm" and not confirmed:
+            return "confirm", same[0]
+        if new.policy == "replace" and (firm := [old for old in same if not old.cancellable]):
+            return "unreplaceable", firm[0]
+        if len(self.live) == self.max_in_flight:
+            return "overloaded", None
+        return None
+
+    def would_wait(self, new):
+        return bool(new.policy != "confirm" and self.duplicates(new)) or not self.has_room(new)
+
+    def admit(self, new, earlier_in_turn):
+        if new.policy in ("queue", "replace"):
+            new.behind = tuple(self.duplicates(new))
+        # Everything up to the last sequential call, which may be this one, comes first.
+        turn = [*earlier_in_turn, new]
+        last = max((i for i, each in enumerate(turn) if each.sequential), default=-1)
+        new.after = tuple(each for each in turn[: last + 1] if each is not new)
+        self.live.append(new)
+        if new.policy == "replace":
+            for old in reversed(new.behind):
+                self.stop(old, "replaced")
+        self.settle()
+
+    def stop(self, entry, reason, force=False):
+        if entry.stop is None and entry.state != "ended":
+            if entry.state != "running":
+                entry.stop = reason
+                self.end(entry)
+            elif entry.cancellable or force:
+                entry.stop = reason
+        return entry.stop is not None or entry.state == "ended"
+
+    def commit(self, entry):
+        entry.cancellable &= entry.stop is not None
+        return entry.stop is None
+
+    def reply(self, entry):
+        entry.replied = True
+        self.settle()
+
+    def end(self, entry):
+        entry.state = "ended"
+        self.live.remove(entry)
+        self.settle()
+
+    def has_room(self, entry):
+        active = [each for each in self.live if each.state != "waiting"]
+        if entry.limit == sum(each.name == entry.name for each in active):
+            return False
+        return entry.nested or self.max_concurrency != sum(not each.nested for each in active)
+
+    def settle(self):
+        self.grant()
+        for entry in self.live:
+            free = all(each.state == "ended" for each in entry.behind)
+            if entry.ticket is None and free and all(each.replied for each in entry.after):
+                entry.ticket = next(self.tickets)
+                self.grant()
+
+    def grant(self):
+        queued = [each for each in self.live if each.state == "waiting" and each.ticket is not None]
+        for entry in sorted(queued, key=lambda each: each.ticket):
+            if self.has_room(entry):
+                entry.state = "ready"

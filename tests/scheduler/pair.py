@@ -1,0 +1,109 @@
+"""Drives the scheduler and the model through the same steps, and compares them after each."""
+
+from contextvars import Context
+from types import SimpleNamespace
+
+from tests.scheduler.model import Entry, Model
+from toolrt import Status
+from toolrt._call import RUNNING, Call
+from toolrt._schedule.memory import Memory
+from toolrt._schedule.policy import Verdict
+from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Scheduler
+from toolrt._schedule.turn import Turn
+
+
+class Pair:
+    def __init__(self, max_in_flight=100, max_concurrency=None):
+        self.scheduler = Scheduler(max_in_flight, max_concurrency, Memory(float, 1, 1))
+        self.model = Model(max_in_flight, max_concurrency)
+        self.entries = {}  # Every admitted call, and its twin.
+        self.parents = {}
+        self.orders = set()
+
+    def calls(self, *states):
+        return [call for call, entry in self.entries.items() if entry.state in states]
+
+    def admit(self, *requests, parent=None):
+        """Admit one turn of (tool, key, confirmed)."""
+        turn, earlier = Turn(), []
+        for tool, key, confirmed in requests:
+            entry = Entry(key=key, nested=parent is not None, **tool)
+            call = Call(str(len(self.entries)), entry.name, None, Context())
+            call.tool = SimpleNamespace(on_duplicate=entry.policy, sequential=entry.sequential)
+            call.lane = None if entry.policy == "allow" else ((), entry.name, key)
+            call.cancellable, call.limit, call.parent = entry.cancellable, entry.limit, parent
+
+            expected = self.model.refusal(entry, confirmed)
+            refusal = self.scheduler.admit(call, confirmed, turn)
+            if refusal == (Verdict.DEADLOCK, None):
+                # That it is no sooner than needed is checked here; no later, by `drain`.
+                assert parent is not None
+                assert expected is None
+                assert self.model.would_wait(entry)
+            elif refusal is not None:
+                assert (refusal[0].value, self.entries.get(refusal[1])) == expected
+            else:
+                assert expected is None
+                self.model.admit(entry, earlier)
+                self.entries[call], self.parents[call] = entry, parent
+                earlier.append(entry)
+        self.check()
+
+    def begin(self, call):
+        call.state, self.entries[call].state = RUNNING, "running"
+
+    def commit(self, call):
+        assert self.scheduler.commit(call) == self.model.commit(self.entries[call])
+        self.check()
+
+    def cancel(self, call, force=False):
+        entry = self.entries[call]
+        forced = call.forced or (force and entry.state == "running" and not entry.cancellable)
+        stopping = self.scheduler.stop(call, Status.CANCELLED, force)
+        assert stopping == self.model.stop(entry, "cancelled", force)
+        assert call.forced == forced
+        self.check()
+
+    def reply(self, call):
+        self.scheduler.replied(call)
+        self.model.reply(self.entries[call])
+        self.check()
+
+    def end(self, call):
+        self.scheduler.end(call)
+        self.model.end(self.entries[call])
+        self.reply(call)
+
+    def check(self):
+        while self.scheduler.orders:
+            order, call = self.scheduler.orders.popleft()
+            assert (order, call) not in self.orders
+            self.orders.add((order, call))
+            if order is WITHDRAWN:
+                self.scheduler.replied(call)
+                self.model.reply(self.entries[call])
+        assert self.scheduler.size == len(self.model.live)
+        for call, entry in self.entries.items():
+            assert (call.state.value, call.stop) == (entry.state, entry.stop)
+            assert call.cancellable == entry.cancellable
+            if entry.state != "ended":
+                assert ((START, call) in self.orders) == (entry.state != "waiting")
+                assert ((STOP, call) in self.orders) == (entry.stop is not None)
+            elif entry.stop is not None:
+                assert ((STOP, call) in self.orders) != ((WITHDRAWN, call) in self.orders)
+        # The promise itself, apart from any model.
+        active = [call for call in self.calls("ready", "running") if call.lane is not None]
+        lanes = [call.lane for call in active if call.tool.on_duplicate != "confirm"]
+        assert len(lanes) == len(set(lanes))
+
+    def drain(self):
+        """End every call, each only after its nested calls. Nothing may be stuck or left over."""
+        while live := self.calls("waiting", "ready", "running"):
+            awaiting = {self.parents[call] for call in live}
+            free = [call for call in self.calls("ready", "running") if call not in awaiting]
+            assert free, "deadlock"
+            self.begin(free[0])
+            self.end(free[0])
+        slots = self.scheduler._slots
+        assert not (self.scheduler._lanes or slots._gates or slots._holders or slots._offers)
+        assert not any(call.children or call.stages for call in self.entries)
