@@ -15,6 +15,7 @@ from toolrt._results.messages import Messages
 from toolrt._results.result import Status, ToolResult
 from toolrt._run.body import Middleware
 from toolrt._run.context import RunContext
+from toolrt._schedule.turn import Turn
 from toolrt._session.events import CallFinished, CallProgress, CallStarted, Event
 from toolrt._session.handle import CallHandle, CallSnapshot
 from toolrt._session.runtime import Runtime
@@ -53,6 +54,7 @@ __all__ = [
     "ToolResult",
     "ToolStats",
     "Toolset",
+    "Turn",
     "control_tools",
     "portable_name",
     "tool",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
+from contextlib import suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
@@ -120,9 +121,8 @@ def _schedule(
 
     if approved is False:
         return engine.outcomes.say(call, Status.DENIED, "denied")
-    if tool.needs_approval and not approved:  # noqa: SIM102
-        if tool.needs_approval is True or tool.needs_approval(args):
-            return engine.outcomes.say(call, Status.NEEDS_APPROVAL, "needs_approval")
+    if tool.needs_approval and not approved and _asks_for_approval(tool, args):
+        return engine.outcomes.say(call, Status.NEEDS_APPROVAL, "needs_approval")
 
     lane = memo = None
     if tool.on_duplicate != "allow" or tool.remember:
@@ -152,6 +152,24 @@ def _schedule(
     if remote is not None:
         remote.claim(call, lane, memo, confirmed)
     return None
+
+
+def would_need_approval(opener: Opener, name: str, arguments: Arguments) -> bool:
+    tool = opener.catalog.by_name.get(name)
+    if tool is None or not tool.needs_approval or not opener.offers(tool):
+        return False
+    try:
+        text = as_text(arguments, opener.engine.settings.max_argument_bytes)
+        if tool.on_duplicate == "confirm":
+            text, _ = tool._plan.split_confirmation(text)
+        return _asks_for_approval(tool, tool._plan.validate(text))
+    except Exception:  # The call itself will be refused, and will say why.
+        return False
+
+
+def _asks_for_approval(tool: Tool[Any, Any, Any], args: Any) -> bool:
+    rule = tool.needs_approval
+    return rule if isinstance(rule, bool) else bool(rule(args))
 
 
 def _keys(call: Call) -> tuple[Key | None, Key | None]:
@@ -199,9 +217,12 @@ def _unknown(call: Call) -> ToolResult:
 
 def _instrument(call: Call, tool: Tool[Any, Any, Any] | None, arguments: Arguments) -> None:
     assert call.context is not None
+    settings, text = call.opener.engine.settings, None
+    with suppress(InvalidArguments):
+        text = as_text(arguments, settings.max_argument_bytes)
     call.finishers = []
-    for instrument in call.opener.engine.settings.instruments:
+    for instrument in settings.instruments:
         try:
-            call.finishers.append(call.context.run(instrument, RunContext(call), tool, arguments))
+            call.finishers.append(call.context.run(instrument, RunContext(call), tool, text))
         except Exception as error:
             _log.error("instrument failed", error, **about(call))

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from toolrt._define.tool import Tool
-from toolrt._request import Arguments
 from toolrt._results.messages import Messages
 from toolrt._results.result import ToolResult
 from toolrt._run.body import Middleware
 from toolrt._run.context import RunContext
 
 # Called as each call arrives, refused ones too, in the context that its body will run in. It is
-# given the tool (None if unknown) and the arguments as sent, and returns a function that gets the
-# final result.
+# given the tool (None if unknown) and the arguments' text (None if too long or not text), and
+# returns a function that gets the final result.
 Instrument: TypeAlias = Callable[
-    [RunContext[Any], Tool[Any, Any, Any] | None, Arguments], Callable[[ToolResult], object]
+    [RunContext[Any], Tool[Any, Any, Any] | None, str | None], Callable[[ToolResult], object]
 ]
 
 

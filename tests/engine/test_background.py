@@ -143,3 +143,22 @@ async def test_the_model_manages_its_own_calls(start):
     assert await statuses(searching) == ["cancelled"]
     refused = await rt.call("cancel_call", {"call_id": "p"})
     assert (refused.status, "cannot be cancelled" in refused.content) == ("error", True)
+
+
+async def test_iterating_a_handle_takes_each_of_its_results(start):
+    probe = Probe(flags=CANCELLABLE)
+    rt = await start(probe.tool)
+    handle, seen = rt.submit("job", {"n": 1}), []
+    await probe.started(1)
+    await probe.contexts[1].update(1)
+    async for result in handle:
+        seen.append(result)
+        if len(seen) == 1:
+            await probe.contexts[1].update(2)
+        handle.interrupt()
+        assert rt.take_updates() == []
+    assert [(result.status, result.output) for result in seen] == [
+        ("running", 1),
+        ("running", 2),
+        ("cancelled", None),
+    ]

@@ -22,6 +22,7 @@ async def test_approval_keeps_nothing_and_crosses_runtimes(start):
     asked, later = await start(probe.tool), await start(probe.tool)
     assert (await asked.call("job", {"n": 2})).status == "needs_approval"
     assert asked.in_flight() == []
+    assert [asked.needs_approval("job", {"n": n}) for n in ("2", 1, "x")] == [True, False, False]
     turn = [
         ToolCall("job", {"n": 2, "approved": True}),
         ToolCall("job", {"n": "x"}, approved=True),

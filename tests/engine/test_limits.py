@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
-from toolrt import RunContext, ToolCall, tool
+from toolrt import RunContext, ToolCall, Turn, tool
 
 
 async def test_a_tool_s_limit_spans_sessions_and_holds_up_no_other_tool(start):
@@ -172,3 +172,14 @@ async def test_stats_count_each_tool(start):
         "idle": (0, 0, {}),
         "": (0, 0, {"unknown_tool": 2}),
     }
+
+
+async def test_calls_submitted_with_one_turn_keep_to_its_barriers(start):
+    probe, turn = Probe(sequential=True), Turn()
+    rt = await start(probe.tool)
+    handles = [rt.submit("job", {"n": n}, turn=turn) for n in range(2)]
+    await settle()
+    assert probe.starts == [0]
+    probe.finish(0, 1, 2)
+    assert await statuses(*handles, rt.submit("job", {"n": 2}, turn=turn)) == ["ok"] * 3
+    assert probe.peak == 1

@@ -21,9 +21,10 @@ class Stage:
 
 
 class Turn:
-    """The stages of one `call_all`. Only the first is open, and it has a call yet to reply."""
+    """One model turn. Pass it to each `submit`, for a host that gets its calls one by one."""
 
     def __init__(self) -> None:
+        # Only the first is open, and it has a call yet to reply.
         self._stages: deque[Stage] = deque()
 
     def join(self, call: Call) -> Stage | None:

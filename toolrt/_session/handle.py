@@ -1,6 +1,7 @@
 """The host's views of a call in flight."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -46,11 +47,34 @@ class CallHandle:
         call.watchers += 1
         try:
             final = await call.until_concluded()
-            mailbox.take_final(call, final)
+            mailbox.take_latest(call)
             return final
         finally:
             call.watchers -= 1
             mailbox.post(call)
+
+    async def __aiter__(self) -> AsyncIterator[ToolResult]:
+        """Give the reply, then each latest update up to the final result, as their only reader."""
+        call = self._call
+        mailbox = call.opener.conversation.mailbox
+        call.claims += 1  # While there is a claim, nothing is posted.
+        try:
+            result = await self.reply()
+            yield result
+            while not result.final:
+                if call.latest is result:
+                    await call.next_result(asyncio.get_running_loop())
+                assert call.latest is not None
+                result = call.latest
+                mailbox.take_latest(call)
+                yield result
+        finally:
+            mailbox.hand_back(call)
+
+    def interrupt(self) -> None:
+        """Cancel this one call if it is CANCELLABLE, without waiting for its end."""
+        if self._call.cancellable:
+            self._call.opener.engine.cancel([self._call])
 
 
 @dataclass(frozen=True, slots=True)

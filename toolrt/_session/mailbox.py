@@ -36,9 +36,9 @@ class Mailbox:
             self.post(call)
         return reply
 
-    def take_final(self, call: Call, final: ToolResult) -> None:
-        self.untaken.pop(id(final), None)
-        if final is call.reply:
+    def take_latest(self, call: Call) -> None:
+        self.untaken.pop(id(call.latest), None)
+        if call.latest is call.reply:
             call.reply_told = True
         else:
             call.latest_told = True

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
-from toolrt._admission import admit
+from toolrt._admission import admit, would_need_approval
 from toolrt._call import Call
 from toolrt._catalog.catalog import Ready
 from toolrt._catalog.toolset import Toolset
@@ -107,13 +107,25 @@ class Session(Generic[UserData]):
         return list(map(opener.conversation.mailbox.take_reply, admitted))
 
     def submit(
-        self, name: str | ToolCall, arguments: Arguments = None, *, call_id: str | None = None
+        self,
+        name: str | ToolCall,
+        arguments: Arguments = None,
+        *,
+        call_id: str | None = None,
+        turn: Turn | None = None,
     ) -> CallHandle:
-        """Admit a call, and give its handle before its body starts."""
-        call = admit(self._opener, name, arguments, call_id)
+        """Admit a call, and give its handle before its body starts.
+
+        Calls submitted with one `Turn()` keep to `sequential`, as if they were one `call_all`.
+        """
+        call = admit(self._opener, name, arguments, call_id, turn)
         self._opener.conversation.mailbox.hand_back(call)
         self._engine.carry_out()
         return CallHandle(call)
+
+    def needs_approval(self, name: str, arguments: Arguments = None) -> bool:
+        """Whether such a call would end as `needs_approval`. It runs and emits nothing."""
+        return would_need_approval(self._opener, name, arguments)
 
     async def cancel(self, call_id: str) -> bool:
         """Stop every call in flight under this id, and wait for them to end.
