@@ -1,0 +1,18 @@
+import re
+
+from toolrt import Status
+from toolrt.cli.demo import play
+from toolrt.testing import run_virtual
+
+
+def test_the_demo_shows_each_policy_at_work(capsys):
+    run_virtual(play())
+    rows = re.findall(r"call_(\d+) +(\w+)", capsys.readouterr().out)
+    endings = {int(number): what for number, what in rows if what in list(Status)}
+    assert [endings[number] for number in sorted(endings)] == [
+        *("replaced", "ok"),
+        *("ok", "rejected"),
+        *("ok", "needs_confirmation", "ok"),
+        *("cancelled", "ok"),
+        "invalid",
+    ]
