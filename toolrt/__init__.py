@@ -7,7 +7,13 @@ from toolrt._define.decorator import tool
 from toolrt._define.function import FunctionTool
 from toolrt._define.options import DuplicatePolicy, ToolFlag, ToolOptions
 from toolrt._define.tool import Tool
-from toolrt._errors import Cancelled, ClosedError, NotCancellableError, ToolError
+from toolrt._errors import (
+    Cancelled,
+    CancelUnknownError,
+    ClosedError,
+    NotCancellableError,
+    ToolError,
+)
 from toolrt._names import portable_name
 from toolrt._request import ToolCall
 from toolrt._results.media import Audio, File, Image, Media
@@ -30,6 +36,7 @@ __all__ = [
     "CallProgress",
     "CallSnapshot",
     "CallStarted",
+    "CancelUnknownError",
     "Cancelled",
     "ClosedError",
     "DuplicatePolicy",

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from toolrt._coordination import Claim
+    from toolrt._coordination import CallClaim
     from toolrt._define.tool import Tool
     from toolrt._results.result import Status, ToolResult
     from toolrt._run.scope import OneShotScope
@@ -75,7 +75,7 @@ class Call:
         self.lane: Key | None = None  # Calls with equal lanes are duplicates.
         self.memo: Key | None = None  # Calls with equal memos share a remembered result.
         self.finishers: list[Callable[[ToolResult], object]] | None = None  # From instruments.
-        self.claim: Claim | None = None  # Set while a coordinator holds keys for the call.
+        self.claim: CallClaim | None = None  # Set while a coordinator holds keys for the call.
 
         # Scheduler
         self.state = NEW

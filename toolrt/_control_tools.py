@@ -3,7 +3,7 @@
 from typing import Any
 
 from toolrt._define.decorator import tool
-from toolrt._errors import NotCancellableError, ToolError
+from toolrt._errors import CancelUnknownError, NotCancellableError, ToolError
 from toolrt._results.content import to_data
 from toolrt._results.outcomes import clip
 from toolrt._run.context import RunContext
@@ -39,4 +39,6 @@ async def cancel_call(call_id: str, ctx: RunContext[Any]) -> str:
         stopped = await ctx.session.cancel(call_id)
     except NotCancellableError:
         raise ToolError(messages.say("cancel_refused", **fields)) from None
+    except CancelUnknownError:
+        raise ToolError(messages.say("cancel_unknown", **fields)) from None
     return messages.say("cancel_done" if stopped else "cancel_not_running", **fields)

@@ -80,6 +80,8 @@ class Engine:
         self.scheduler.end(call, result)
         if call.latest is not None and call.latest.final:
             _log.warning("abandoned call ended", None, status=result.status.value, **about(call))
+            if call.claim is not None:
+                call.claim.release(result)
         else:
             self.conclude(call, result)
         if self.scheduler.orders:

@@ -23,3 +23,7 @@ class NotCancellableError(RuntimeError):
 
 class ClosedError(RuntimeError):
     """The runtime or session has not been started, or is closing."""
+
+
+class CancelUnknownError(RuntimeError):
+    """No worker acknowledged a cancel, so the call may or may not have stopped."""

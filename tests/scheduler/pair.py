@@ -105,5 +105,5 @@ class Pair:
             self.begin(free[0])
             self.end(free[0])
         slots = self.scheduler._slots
-        assert not (self.scheduler._lanes or slots._gates or slots._holders or slots._offers)
+        assert not any([self.scheduler._lanes, slots._gates, slots._holders, slots._offers])
         assert not any(call.children or call.stages for call in self.entries)

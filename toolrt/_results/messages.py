@@ -40,7 +40,7 @@ class Messages:
         "Latest update: {update}"
     )
 
-    own_call: Template = "call {other_id}"
+    own_call: Template = "id {other_id}"
     foreign_call: Template = "a call from another conversation"
     rejected: Template = (
         "{name} did not run, because it is already in progress ({other}). Wait for that result."
@@ -85,6 +85,9 @@ class Messages:
     cancel_done: Template = "Call {other_id} was cancelled."
     cancel_not_running: Template = "Call {other_id} is not running: it has finished, or is unknown."
     cancel_refused: Template = "Call {other_id} cannot be cancelled. Wait for its result."
+    cancel_unknown: Template = (
+        "It is not known whether call {other_id} was cancelled: it may still take effect."
+    )
 
     def __post_init__(self) -> None:
         for field in fields(self):

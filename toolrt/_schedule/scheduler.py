@@ -130,6 +130,8 @@ class Scheduler:
             for held in stage.turn.replied(call, stage):
                 held.barrier = None
                 self.lift(held)
+                if held.claim is not None:
+                    held.claim.unbarred()
 
     def end(self, call: Call, result: ToolResult | None = None) -> None:
         """Free all that an admitted call holds. Call it once, when its body has really ended."""

@@ -22,6 +22,8 @@ def waits_for(
             yield from waiter.children or ()
         elif waiter.state is not READY:
             yield from slots.blockers(waiter)
+            if waiter.claim is not None:
+                yield from waiter.claim.blockers()
             if waiter.barrier is not None:
                 yield from waiter.barrier.turn.ahead_of(waiter.barrier)
             if waiter.queued and waiter.lane is not None and waiter not in passed:

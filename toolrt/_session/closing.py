@@ -82,7 +82,6 @@ class Drain:
         engine = self._opener.engine
         for call in self._opener.calls():
             _log.error("call abandoned", **about(call))
-            call.claim = None
             engine.conclude(call, engine.outcomes.say(call, Status.CANCELLED, "outcome_unknown"))
         engine.carry_out()
 

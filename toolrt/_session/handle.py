@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from toolrt._call import RUNNING, Call
+from toolrt._call import READY, WAITING, Call
 from toolrt._results.result import ToolResult
 
 
@@ -103,6 +103,6 @@ def snapshot(call: Call) -> CallSnapshot:
     elif call.reply is not None:
         state = "background"
     else:
-        state = "running" if call.state is RUNNING else "waiting"
+        state = "waiting" if call.state in (WAITING, READY) else "running"
     cancellable = call.cancellable or state == "waiting"
     return CallSnapshot(call.id, call.name, call.args, state, cancellable, call.parent_id)

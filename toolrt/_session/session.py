@@ -136,15 +136,18 @@ class Session(Generic[UserData]):
         Raises:
             NotCancellableError: One has started and is not CANCELLABLE, or has committed. Any
                 others under the id are still stopped.
+            CancelUnknownError: With a coordinator, no worker acknowledged the cancel.
         """
         engine = self._engine
         calls = self._opener.conversation.find(call_id)
+        # A redelivery of another worker's call ends when that call does.
+        calls = [call for call in calls if call.claim is None or not call.claim.following]
         unstoppable = engine.cancel(calls)
         caller = engine.runner.current.get()
         lineage = set() if caller is None else caller.lineage()
         stopped = False
         if engine.remote is not None and engine.accepting:
-            stopped = await engine.remote.cancel(self._opener, call_id)
+            stopped = await engine.remote.cancel(self._opener, call_id, found=bool(calls))
         for call in calls:
             if call.stop is not None:
                 stopped |= call in lineage or (await call.until_concluded()).status in _STOPPED

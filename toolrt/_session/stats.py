@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from toolrt._call import RUNNING, Call
+from toolrt._call import READY, WAITING, Call
 from toolrt._results.result import Status, ToolResult
 
 MAX_NAMES = 10_000
@@ -41,7 +41,7 @@ class Tally:
 
     def report(self, names: Iterable[str], calls: list[Call]) -> dict[str, ToolStats]:
         in_flight = Counter(call.name for call in calls)
-        waiting = Counter(call.name for call in calls if call.state is not RUNNING)
+        waiting = Counter(call.name for call in calls if call.state in (WAITING, READY))
         return {
             name: ToolStats(in_flight[name], waiting[name], +Counter(self._finished.get(name)))
             for name in (*names, *self._finished, *in_flight)
