@@ -251,6 +251,7 @@ NAMED = {"properties": {"b": {"type": "string"}}, "required": ["b"]}
         ({"type": ["string", "null"], "enum": ["a", None]}, ["a", None], [1]),
         ({"enum": ["a", 1, None]}, ["a", 1, None], [[]]),
         ({"type": "string", "oneOf": [{"const": "a"}, {"const": "b"}]}, ["a", "b"], ["c"]),
+        ({"type": "string", "anyOf": [{"type": "string"}, {"type": "null"}]}, ["a"], [None]),
         ({"allOf": [POINT, NAMED]}, [{"a": 1, "b": "x"}], [{"a": 1}]),
         ({"$ref": "#/$defs/P", **NAMED}, [{"a": 1, "b": "x"}], [{"b": "x"}]),
         ({"allOf": [{"$ref": "#/$defs/P"}], "description": "A point."}, [{"a": 1}], [{}]),

@@ -122,9 +122,12 @@ def test_chat_takes_an_id_that_comes_after_the_name():
     assert run(openai_chat, events) == ([ToolCall("f", ONE, "a")], [])
 
 
-def test_a_finish_reason_on_every_chunk_does_not_hand_over_half_a_call():
-    events = [chunk(entry(0, "a", "f", text), finish="tool_calls") for text in ("{", ONE[1:])]
-    assert run(openai_chat, events) == ([ToolCall("f", ONE, "a")], [])
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.dictionaries(st.just("k"), arguments))
+def test_a_finish_reason_on_every_chunk_does_not_hand_over_half_a_call(value):
+    text = json.dumps(value)
+    events = [chunk(entry(0, "a", "f", char), finish="tool_calls") for char in ["", *text]]
+    assert run(openai_chat, events) == ([ToolCall("f", text, "a")], [])
 
 
 @pytest.mark.parametrize("text", ["", "{", ONE])
@@ -197,6 +200,14 @@ def test_an_interrupted_item_never_runs_though_its_arguments_are_done(api):
         ending("cancelled", cut),
     ]
     assert run(APIS[api], events) == ([], [ToolCall("f", ONE, "a", True)])
+
+
+@pytest.mark.parametrize("api", ITEM_APIS)
+@pytest.mark.parametrize("status", ["completed", "incomplete"])
+def test_an_item_without_a_status_takes_the_responses(api, status):
+    body = item("a", "f", ONE, None)
+    fed, rest = run(APIS[api], [item_event("done", body), ending(status, body)])
+    assert fed + rest == [ToolCall("f", ONE, "a", status != "completed")]
 
 
 @pytest.mark.parametrize("api", ITEM_APIS)

@@ -110,8 +110,10 @@ async def answer(
     # Nothing is in hand while this waits, so a cancel loses nothing.
     if waits and not results and session.in_flight():
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_patience(waits[0], max_wait_seconds)):
-                results += await anext(session.updates(), [])
+            updates: Any = session.updates()
+            patience = _patience(waits[0], max_wait_seconds)
+            async with contextlib.aclosing(updates), asyncio.timeout(patience):
+                results += await anext(updates, [])
     return results + [ToolResult(call.call_id or "", _WAIT, Status.OK, waited) for call in waits]
 
 

@@ -68,8 +68,8 @@ class Stream(BlockStream):
                 return self._stop(_EVENT.index(body, "contentBlockIndex"))
             if kind == "messageStop":
                 return self._finish(_EVENT.text(body, "stopReason"))
-        if len(kinds) == 1 and (kind in ("messageStart", "metadata") or kind.endswith("Exception")):
-            return []
+            if len(kinds) == 1 and str(kind).endswith(("messageStart", "metadata", "Exception")):
+                return []
         raise _EVENT.wrong(event, "it is not one of this API's events")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from toolrt import ToolCall
 from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import Draft, as_arguments, as_text, is_whole
+from toolrt.providers._read.draft import Draft, as_arguments, as_text
 
 # Stop reasons that cut the last block short, and those that withdraw the whole message.
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded", "stop_sequence", None)
@@ -91,7 +91,7 @@ class BlockStream:
     def _stop(self, index: int) -> list[ToolCall]:
         if block := self._open.pop(index, None):
             block.fragments = block.fragments or [block.given]
-            block.complete = is_whole(block.text)
+            block.complete = block.is_closed()
             if not block.complete:
                 self._doubtful.append(block)
         return self._release()

@@ -6,7 +6,7 @@ from typing import Any
 
 from toolrt import ToolCall
 from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import Draft, as_arguments, as_text, is_whole
+from toolrt.providers._read.draft import Draft, as_arguments, as_text
 from toolrt.providers._read.fields import Shape, get, has
 
 _WHOLE = Shape("openai_chat", "a chat completion with choices[].message (chunks go to Stream)")
@@ -120,7 +120,7 @@ class Stream:
         elif slot and _repeats(slot, given_id, name, fragment):
             return []
         if slot is None or _starts_anew(slot, given_id, name, fragment):
-            if self._sent == len(self._slots) - 1 and is_whole(self._slots[-1].text):
+            if self._sent == len(self._slots) - 1 and self._slots[-1].is_closed():
                 ready.append(self._send())
             name = name or (slot.name if slot else "")
             slot = _Slot(self._ids.take(given_id), name, given_id=given_id)
@@ -141,15 +141,15 @@ class Stream:
         while reason not in _CUT_OFF and self._sent < len(self._slots):
             # Some servers put a reason on every chunk, so one beside a fragment proves little.
             slot = self._slots[self._sent]
-            if not (alone or (_closed(slot) and is_whole(slot.text))):
+            if not (alone or slot.is_closed()):
                 break
             ready.append(self._send())
         return ready
 
     def _was_cut_off(self, slot: _Slot) -> bool:
         if self._reason in _CUT_OFF:
-            return slot is self._slots[-1] or not is_whole(slot.text)
-        return not self._reason and not is_whole(slot.text)  # Some servers never send a reason.
+            return slot is self._slots[-1] or not slot.is_closed()
+        return not self._reason and not slot.is_closed()  # Some servers never send a reason.
 
     def _send(self, incomplete: bool = False) -> ToolCall:
         slot = self._slots[self._sent]
@@ -161,7 +161,7 @@ class Stream:
 def _repeats(slot: _Slot, given_id: str, name: str, fragment: str) -> bool:
     """Whether an entry sends a finished call again, which must not run twice."""
     same = bool(given_id) and (given_id, name) == (slot.given_id, slot.name)
-    return same and fragment.startswith("{") and _closed(slot) and fragment == slot.text
+    return same and fragment.startswith("{") and slot.is_closed() and fragment == slot.text
 
 
 def _starts_anew(slot: _Slot, given_id: str, name: str, fragment: str) -> bool:
@@ -171,13 +171,7 @@ def _starts_anew(slot: _Slot, given_id: str, name: str, fragment: str) -> bool:
     if name and slot.name and name != slot.name:
         return True
     again = bool(name) or slot.announced
-    return again and fragment.lstrip().startswith("{") and _closed(slot) and is_whole(slot.text)
-
-
-def _closed(slot: _Slot) -> bool:
-    """A cheap test that spares joining the fragments each time one arrives."""
-    last = next((text for text in reversed(slot.fragments) if not text.isspace()), "")
-    return last.rstrip().endswith("}")
+    return again and fragment.lstrip().startswith("{") and slot.is_closed()
 
 
 def _choose(response: object, choice: int) -> tuple[Any, list[Any]]:

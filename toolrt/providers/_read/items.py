@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from toolrt import ToolCall
 from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import as_arguments, as_text, is_whole
+from toolrt.providers._read.draft import as_arguments
 from toolrt.providers._read.fields import Shape, get
 
 _CLOSING = ("response.completed", "response.incomplete", "response.failed", "response.done")
@@ -86,9 +86,8 @@ class ItemStream:
         record = self._shape.record(event, "item", required=True)
         if get(record, "type") != "function_call":
             return []
-        status = get(record, "status")
-        whole = status == "completed" if status else is_whole(as_text(get(record, "arguments")))
-        call = _call(self._shape, record, not (done and whole))
+        # An item without a status waits for the response's.
+        call = _call(self._shape, record, not (done and get(record, "status") == "completed"))
         items = self._responses.setdefault(self._shape.text(event, "response_id"), {})
         index, call_id = self._shape.index(event, "output_index"), call.call_id or ""
         if call_id and (index, "") in items and not items[index, ""].sent:

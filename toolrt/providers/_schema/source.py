@@ -63,6 +63,13 @@ class Source:
             own = _merged(own, self.flat(member, path, depth + 1, inline=not alone), path)
         return own
 
+    def can_meet(self, branch: Any, shared: Schema, path: str, depth: int) -> bool:
+        """Whether a union's member has a type that the keywords beside the union allow."""
+        if branch is False or "type" not in shared:
+            return branch is not False
+        member = self.flat(branch, path, depth + 1)
+        return "type" not in member or bool(_common("type", shared, member))
+
     def leaves(self, branches: list[Any], path: str, depth: int) -> list[Schema]:
         """Give the members of a union, and of the unions in it."""
         found = []

@@ -142,7 +142,9 @@ class _Walker:
         if keyword == "anyOf" and "oneOf" in own:
             notes["oneOf"] = own.pop("oneOf")
         shared = {key: own.pop(key) for key in list(own) if key in keywords.ASSERTIONS}
-        possible = [branch for branch in branches if branch is not False] or branches
+        possible = [
+            b for b in branches if self._source.can_meet(b, shared, path, depth)
+        ] or branches
         return [{**shared, "allOf": [branch]} for branch in possible] if shared else possible
 
     def _union(self, own: Schema, branches: list[Any], path: str, depth: int, tags: Tags) -> Schema:

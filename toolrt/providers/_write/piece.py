@@ -13,7 +13,7 @@ PDF = "application/pdf"
 
 _ALIASES = {"image/jpg": "image/jpeg", "audio/mp3": "audio/mpeg", "audio/x-wav": "audio/wav"}
 # What could close a tag or start a line, and JSON would leave as it is.
-_ESCAPES = {ord(char): f"\\u{ord(char):04x}" for char in "<>\x85\u2028\u2029"}
+_ESCAPES = {char: f"\\u{ord(char):04x}" for char in "<>\x85\u2028\u2029"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,9 @@ class Writer:
 def _mark(template: str, result: ToolResult, facts: dict[str, object]) -> str:
     name = portable_name(result.name)
     data = json.dumps({"name": name, "call_id": result.call_id, **facts}, ensure_ascii=False)
-    return _encodable(template.format(name=name, data=data.translate(_ESCAPES)))
+    for char, escape in _ESCAPES.items():
+        data = data.replace(char, escape)
+    return _encodable(template.format(name=name, data=data))
 
 
 def _encodable(text: str) -> str:
