@@ -1,0 +1,155 @@
+"""A multi-tenant tool service: streamed progress, approval in a later request, stored results.
+
+    pip install . fastapi uvicorn
+    python docs/examples/fastapi_service.py
+
+    curl -N localhost:8000/chats/1/calls -H 'Authorization: Bearer key-a' \
+        --json '{"name": "pay", "arguments": {"euros": 500}, "call_id": "c1"}'
+    curl -N localhost:8000/chats/1/approvals/c1 -H 'Authorization: Bearer key-a' \
+        --json '{"approved": true}'
+    curl localhost:8000/chats/1/results -H 'Authorization: Bearer key-a'
+"""
+
+import asyncio
+import json
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Annotated, Any
+
+import uvicorn
+from fastapi import Body, Depends, FastAPI, HTTPException
+from fastapi.responses import StreamingResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel
+
+from toolrt import (
+    CallFinished,
+    CallProgress,
+    Event,
+    RunContext,
+    Runtime,
+    Session,
+    Status,
+    ToolCall,
+    ToolFlag,
+    tool,
+)
+
+TENANTS = {"key-a": "tenant-a", "key-b": "tenant-b"}  # Stands in for real authentication.
+
+
+class Bank:
+    async def charge(self, tenant: str | None, euros: int) -> str:
+        await asyncio.sleep(3)
+        return f"Charged {euros} euros to {tenant}."
+
+
+@tool(
+    flags=ToolFlag.CANCELLABLE,
+    on_duplicate="reject",
+    needs_approval=lambda args: args["euros"] > 100,
+)
+async def pay(euros: int, ctx: RunContext[Bank]) -> str:
+    """Charge the customer's card."""
+    ctx.commit()  # From here on, a disconnect cannot stop the payment.
+    ctx.progress("Contacting the bank", done=0, total=1)
+    return await ctx.userdata.charge(ctx.tenant, euros)
+
+
+class CallBody(BaseModel):
+    name: str
+    arguments: dict[str, Any] | str | None = None
+    call_id: str | None = None
+
+
+class Store:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    async def run(self, sql: str, *values: object) -> list[Any]:
+        def query() -> list[Any]:
+            with closing(sqlite3.connect(self._path)) as db, db:
+                return db.execute(sql, values).fetchall()
+
+        return await asyncio.to_thread(query)
+
+
+def create_app(bank: Bank, database: str) -> FastAPI:
+    runtime, store = Runtime([pay], userdata=bank), Store(database)
+
+    # A listener outlives the request, so a result is stored whether or not the client stays.
+    async def keep(event: Event) -> None:
+        if isinstance(event, CallFinished):
+            row = event.tenant, event.session_id, event.result.to_json()
+            await store.run("insert into results values (?, ?, ?)", *row)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await store.run("create table if not exists results (tenant, chat, result)")
+        await store.run(
+            "create table if not exists pending (tenant, chat, id, call, unique (tenant, chat, id))"
+        )
+        runtime.subscribe(keep)
+        async with runtime:
+            yield
+
+    async def open_session(
+        chat: str, key: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]
+    ) -> AsyncIterator[Session[Bank]]:
+        if key.credentials not in TENANTS:
+            raise HTTPException(401)
+        tenant = TENANTS[key.credentials]
+        async with runtime.session(chat, tenant=tenant, background=False) as session:
+            yield session
+
+    Chat = Annotated[Session[Bank], Depends(open_session)]
+
+    def stream(session: Session[Bank], body: CallBody, approved: bool | None) -> StreamingResponse:
+        """Run one call, as a JSON line for each progress event and one for the result."""
+        lines: asyncio.Queue[Event | None] = asyncio.Queue()
+        session.subscribe(lines.put_nowait)
+        handle = session.submit(ToolCall(**body.model_dump(), approved=approved))
+
+        async def follow() -> AsyncIterator[str]:
+            ending = asyncio.create_task(handle.result())
+            ending.add_done_callback(lambda _: lines.put_nowait(None))
+            while (event := await lines.get()) is not None:
+                if isinstance(event, CallProgress):
+                    yield json.dumps({"progress": event.message}) + "\n"
+            result = await ending
+            if result.status is Status.NEEDS_APPROVAL:
+                # Kept here, so that what runs is exactly what was asked about.
+                row = session.tenant, session.id, result.call_id, body.model_dump_json()
+                await store.run("insert or ignore into pending values (?, ?, ?, ?)", *row)
+            yield result.to_json() + "\n"
+
+        return StreamingResponse(follow(), media_type="application/x-ndjson")
+
+    app = FastAPI(lifespan=lifespan)
+
+    @app.post("/chats/{chat}/calls")
+    async def call(session: Chat, body: CallBody) -> StreamingResponse:
+        return stream(session, body, None)
+
+    @app.post("/chats/{chat}/approvals/{call_id}")
+    async def decide(
+        session: Chat, call_id: str, approved: Annotated[bool, Body(embed=True)]
+    ) -> StreamingResponse:
+        # Taking the row makes a decision count once, however often it is sent.
+        take = "delete from pending where tenant = ? and chat = ? and id = ? returning call"
+        for (stored,) in await store.run(take, session.tenant, session.id, call_id):
+            body = CallBody.model_validate_json(stored)
+            return stream(session, body.model_copy(update={"call_id": call_id}), approved)
+        raise HTTPException(404, "No such call is waiting for approval.")
+
+    @app.get("/chats/{chat}/results")
+    async def results(session: Chat) -> list[Any]:
+        select = "select result from results where tenant = ? and chat = ? order by rowid"
+        return [json.loads(text) for (text,) in await store.run(select, session.tenant, session.id)]
+
+    return app
+
+
+if __name__ == "__main__":
+    uvicorn.run(create_app(Bank(), "results.sqlite"))
