@@ -5,11 +5,13 @@ serialisers, so different arguments could look alike. This reads the values them
 """
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from hashlib import blake2b
+from pathlib import PurePath
 from re import Pattern
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -82,11 +84,13 @@ def _contents(value: Any) -> object:
     if isinstance(value, set | frozenset):
         return sorted(map(_spell, value))
     if isinstance(value, Mapping):
-        return dict(value)
+        return list(value.items()) if isinstance(value, OrderedDict) else dict(value)
     if isinstance(value, tuple):
         return list(value)
     if isinstance(value, bytes):
         return value.hex()
+    if isinstance(value, PurePath):
+        return str(value)
     if isinstance(value, Decimal):
         return str(value.normalize(_EXACT)) if value else "0"
     if isinstance(value, datetime) and value.utcoffset() is not None:

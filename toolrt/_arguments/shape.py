@@ -7,6 +7,7 @@ and that is what makes a repair safe. Keywords that it does not know constrain n
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import chain, product
+from threading import Lock
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -39,6 +40,8 @@ class Outline:
         self._shapes: dict[frozenset[int], Shape] = {}
         self._choices: dict[tuple[int, ...], Choices] = {}
         self._expanded: dict[int, list[list[Schema]]] = {}
+        # A tool may serve loops on several threads, and `_expanded` is unfinished while it grows.
+        self._growing = Lock()
         # Up to draft-07, a $ref silences the keywords beside it.
         self._ref_is_alone = "/draft-0" in str(schema.get("$schema"))
         self.root = self.choices([schema])
@@ -47,7 +50,8 @@ class Outline:
         """Give the shapes of a value that has to meet all of these subschemas."""
         key = tuple(map(id, schemas))
         if key not in self._choices:
-            ways = _combine(map(self._expand, schemas))
+            with self._growing:
+                ways = _combine(map(self._expand, schemas))
             self._choices[key] = tuple(dict.fromkeys(map(self._shape, ways)))
         return self._choices[key]
 
@@ -146,9 +150,11 @@ class Shape:
 
     def member(self, key: str) -> Choices:
         """Give the shapes of a property."""
+        if self._has_patterns:
+            return self._outline.choices(self.member_schemas(key))
         # The model chooses the keys, so those that are not declared share one entry.
         entry = key if key in self.declared else None
-        if entry not in self._members or self._has_patterns:
+        if entry not in self._members:
             self._members[entry] = self._outline.choices(self.member_schemas(key))
         return self._members[entry]
 

@@ -1,5 +1,6 @@
 """Validates against Python types, through pydantic."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +22,8 @@ _SHORT_TEXT = 4096
 _SMALL_EFFORT = 1000
 # With more values than this, even a few faults are dear: each one copies them.
 _MANY_VALUES = 20_000
+# pydantic puts the name of a union's member in the path. These name only its own machinery.
+_MACHINERY = re.compile(r"function-(?:before|after|wrap|plain)\[")
 
 
 class TypedParameters:
@@ -104,4 +107,7 @@ def _too_costly(text: str) -> Any:
 
 def _faults(error: ValidationError) -> list[str]:
     errors = error.errors(include_url=False, include_context=False, include_input=False)
-    return [fault(each["loc"], each["msg"]) for each in errors[:MAX_FAULTS]]
+    return [
+        fault((step for step in each["loc"] if not _MACHINERY.search(str(step))), each["msg"])
+        for each in errors[:MAX_FAULTS]
+    ]

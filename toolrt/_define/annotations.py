@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
@@ -55,9 +56,7 @@ def is_context(annotation: Any) -> bool:
         return is_context(get_args(annotation)[0])
     if origin is Union or origin is UnionType:
         return any(map(is_context, get_args(annotation)))
-    if hasattr(origin or annotation, "__value__"):  # An alias, made with `type`.
-        return (
-            get_origin(value := (origin or annotation).__value__) is RunContext
-            or value is RunContext
-        )
-    return (origin or annotation) is RunContext
+    named = origin or annotation
+    with suppress(AttributeError, NameError):  # It may be an alias, made with `type`.
+        named = get_origin(named.__value__) or named.__value__
+    return named is RunContext

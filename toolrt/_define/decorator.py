@@ -1,6 +1,6 @@
 """`tool()`, in all of its forms."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, Unpack, overload
 
@@ -40,7 +40,7 @@ def tool(
 def tool(
     *,
     parameters: type[Args],
-    execute: Callable[[Args, RunContext[UserData]], Awaitable[Result]],
+    execute: Callable[[Args, RunContext[UserData]], _Async[Result]],
     **options: Unpack[ToolOptions[Args, UserData]],
 ) -> Tool[Args, UserData, Result]: ...
 @overload
@@ -54,7 +54,7 @@ def tool(
 def tool(
     *,
     parameters: Mapping[str, Any] | None = None,
-    execute: Callable[[_Dict, RunContext[UserData]], Awaitable[Result]],
+    execute: Callable[[_Dict, RunContext[UserData]], _Async[Result]],
     **options: Unpack[ToolOptions[_Dict, UserData]],
 ) -> Tool[_Dict, UserData, Result]: ...
 @overload

@@ -5,22 +5,34 @@ import re
 
 __all__ = ["read_docstring"]
 
-# A Google heading, a NumPy underline, or a Sphinx or Epydoc field.
-_SECTION = re.compile(r"^(?:[A-Z][A-Za-z ]*:[ \t]*$|---+[ \t]*$|[:@]\w+.*:)", re.MULTILINE)
+_HEADING = r"(?:Args|Arguments|Parameters|Params|Returns|Yields|Raises)"
+_INDENTED_LINE = r"(?:\n+[ \t]+.*)"
+# These are cut out here because docstring-parser's own description leaves out whatever follows
+# the first of them, and that is often advice meant for the model.
+_SECTION = re.compile(
+    rf"^{_HEADING}:[ \t]*{_INDENTED_LINE}+\n*"  # Google
+    rf"|^{_HEADING}\n---+(?:\n(?!.+\n---).*)*\n*"  # NumPy
+    rf"|^[:@](?:param|arg|type|returns?|rtype|raises?)\b.*{_INDENTED_LINE}*\n*",  # Sphinx, Epydoc
+    re.MULTILINE,
+)
 
 
 def read_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
     """Give the description, and the descriptions of the parameters by name."""
     text = inspect.cleandoc(docstring or "").strip()
-    if not _SECTION.search(text):
+    sections = _SECTION.findall(text)
+    if not sections:
         return text, {}
 
     import docstring_parser
 
     try:
-        # The first line is taken as not indented, which would misplace a leading "Args:".
-        parsed = docstring_parser.parse("\n" + text)
+        parameters = docstring_parser.parse("".join(["Summary.\n\n", *sections])).params
     except docstring_parser.ParseError:
         return text, {}
-    described = {p.arg_name: p.description for p in parsed.params if p.description}
-    return (parsed.description or "").strip(), described
+    described = {each.arg_name: each.description for each in parameters if each.description}
+    if (
+        not described
+    ):  # None, or in a style that was not understood: the model can read it as it is.
+        return text, {}
+    return _SECTION.sub("", text).strip(), described

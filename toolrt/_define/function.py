@@ -120,14 +120,9 @@ def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[...
         require_body(function)
         if name == "<lambda>":
             raise ValueError("a lambda has no name of its own. Pass name=")
-        docstring = (
-            named.__doc__
-            if hasattr(named, "__name__")
-            else underlying(named).__doc__ or named.__doc__
-        )
-        description, descriptions = read_docstring(docstring or inspect.getdoc(named))
+        description, descriptions = read_docstring(_docstring(named))
         options = checked({"name": name, "description": description, **options})
-        is_method = binds_class or (not is_static and _awaits_instance(function))
+        is_method = binds_class or (not is_static and _takes_instance(function))
         parameters, convention = read_signature(function, descriptions, is_method=is_method)
         kind = _MethodTool if is_method else FunctionTool
         made: FunctionTool[..., Any, Any] = kind(
@@ -138,9 +133,17 @@ def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[...
         return made
 
 
-def _awaits_instance(function: Callable[..., Any]) -> bool:
+def _docstring(function: Any) -> str | None:
+    is_object = not hasattr(function, "__name__")
+    return (underlying(function).__doc__ if is_object else None) or inspect.getdoc(function)
+
+
+def _takes_instance(function: Callable[..., Any]) -> bool:
     if not inspect.isfunction(function):
         return False
     scope = function.__qualname__.rpartition(".")[0]
-    first = next(iter(signature_of(function).parameters), None)
-    return first == "self" and bool(scope) and not scope.endswith("<locals>")
+    if not scope or scope.endswith("<locals>"):
+        return False
+    # It is in a class, but a static method taken from its class looks just the same.
+    first = next(iter(signature_of(function).parameters.values()), None)
+    return first is not None and (first.name == "self" or first.annotation is first.empty)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, get_origin
 
 from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, SchemaError
 from typing_extensions import TypedDict, is_typeddict
 
 from toolrt._arguments.parse import parse_object
@@ -87,6 +87,8 @@ def compile_type(annotation: Any, *, is_signature: bool) -> Parameters:
         raise TypeError(
             f"every parameter needs a type that is defined and can be read from JSON. {cause}"
         ) from error
+    except SchemaError as error:
+        raise ValueError(f"a parameter has a wrong constraint. {error}") from error
     if "$ref" in schema:  # A recursive model. Providers want the object itself at the top.
         schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
     if is_signature:
