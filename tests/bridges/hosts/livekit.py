@@ -1,0 +1,71 @@
+import json
+
+from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, Agent, AgentSession, llm
+
+from tests.bridges.hosts import Host, Output, Request
+from toolrt.bridges.livekit import SessionToolset
+
+
+class ScriptedLLM(llm.LLM):
+    def __init__(self, host):
+        super().__init__()
+        self.host = host
+
+    def chat(self, *, chat_ctx, tools=None, conn_options=DEFAULT_API_CONNECT_OPTIONS, **_):
+        return ScriptedStream(self, chat_ctx=chat_ctx, tools=tools or [], conn_options=conn_options)
+
+
+class ScriptedStream(llm.LLMStream):
+    async def _run(self):
+        declared = llm.ToolContext(self.tools).parse_function_tools("openai")
+        items = self.chat_ctx.items
+        outputs = {
+            item.call_id: Output(item.output, item.is_error)
+            for item in items
+            if item.type == "function_call_output"
+        }
+        tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in declared}
+        calls = [
+            llm.FunctionToolCall(
+                name=call.name,
+                call_id=call.call_id,
+                arguments=call.arguments
+                if isinstance(call.arguments, str)
+                else json.dumps(call.arguments),
+            )
+            for call in self._llm.host.respond(Request(tools, outputs, str(outputs), items))
+        ]
+        delta = llm.ChoiceDelta(role="assistant", content=None if calls else "ok", tool_calls=calls)
+        self._event_ch.send_nowait(llm.ChatChunk(id="chunk", delta=delta))
+
+
+class LiveKit(Host):
+    def __init__(self, session, agent_type=Agent, **options):
+        super().__init__(session)
+        self.agent = agent_type(instructions="Help.", tools=[SessionToolset(session, **options)])
+        self.speech = None
+        self.voice = AgentSession(
+            llm=ScriptedLLM(self), vad=None, turn_handling={"turn_detection": "manual"}
+        )
+
+    async def open(self):
+        await self.voice.start(self.agent, record=False)
+
+    async def speak(self):
+        self.speech = self.voice.generate_reply(user_input="Hello")
+
+    async def idle(self):
+        if self.speech is not None:
+            await self.speech
+        await self.voice.wait_for_idle()
+
+    async def interrupt(self):
+        self.voice.interrupt()
+
+    async def hears(self, text):
+        await self.idle()
+        if text not in self.requests[-1].text:  # An interrupted turn gets no reply.
+            await super().hears(text)
+
+    async def close(self):
+        await self.voice.aclose()

@@ -1,0 +1,180 @@
+import asyncio
+
+import pytest
+from langchain_core.messages import ToolMessage
+from langgraph.types import Command, interrupt
+from pydantic import ValidationError
+
+from tests.bridges.hosts import call
+from tests.bridges.hosts.langchain import HELLO, THREAD, LangChain, LangGraph
+from tests.bridges.tools import Gate, costly, count, finishing, snap
+from toolrt import RunContext, ToolFlag, tool
+from toolrt.bridges.langchain import session_tools
+
+APPROVE, REJECT = {"type": "approve"}, {"type": "reject", "message": "Too dear."}
+agent_only = pytest.mark.parametrize("host_type", [LangChain], indirect=True)
+
+
+@pytest.fixture(params=[LangChain, LangGraph])
+def host_type(request):
+    return request.param
+
+
+async def answer_all(host, answer):
+    """Resume the graph until it stops pausing. Gives what it asked."""
+    asked, state = [], await host.idle()
+    while pauses := state.get("__interrupt__"):
+        asked += [pause.value for pause in pauses]
+        state = await host.run(Command(resume={p.id: answer(p.value) for p in pauses}))
+    return asked
+
+
+async def test_two_parallel_calls_to_a_reject_tool_run_once(serve):
+    book = Gate(on_duplicate="reject", is_open=True)
+    host = await serve(book.tool)
+    outputs = await host.ask(call("book", "a"), call("book", "b"))
+    assert book.calls == ["a"]
+    assert outputs["b"].is_error
+
+
+async def test_each_approval_goes_to_its_own_call_and_nothing_runs_twice(serve):
+    book = Gate(needs_approval=costly, is_open=True)
+    host = await serve(book.tool)
+    seats = {"a": 1, "b": "11", "c": 12, "d": 13}
+    await host.begin(*(call("book", id, seat=seat) for id, seat in seats.items()))
+    asked = await answer_all(host, lambda ask: REJECT if ask["tool_call_id"] == "c" else APPROVE)
+    assert [(ask["type"], ask["args"]["seat"]) for ask in asked] == [
+        ("tool_approval", seats[id]) for id in "bcd"
+    ]
+    assert sorted(book.calls) == ["a", "b", "d"]
+    outputs = host.requests[-1].outputs
+    assert outputs["a"] == ("book got seat 1", False)
+    assert outputs["c"].is_error
+    assert outputs["c"].text.endswith("Too dear.")
+
+
+async def test_a_rejected_duplicate_stays_rejected_after_a_resume(serve):
+    book, pay = Gate(on_duplicate="reject", is_open=True), Gate("pay", needs_approval=True)
+    host = await serve(book.tool, pay.tool)
+    await host.begin(call("book", "a"), call("book", "b"), call("pay", "c"))
+    await answer_all(host, lambda _: REJECT)
+    assert book.calls == ["a"]
+    assert host.requests[-1].outputs["b"].is_error
+
+
+@pytest.mark.parametrize("answer", ["no", {"type": "edit"}, True])
+async def test_an_unclear_answer_is_no_consent(serve, answer):
+    book = Gate(needs_approval=True, is_open=True)
+    host = await serve(book.tool)
+    await host.begin(call("book"))
+    with pytest.raises(ValidationError):
+        await answer_all(host, lambda _: answer)
+    assert book.calls == []
+
+
+async def test_bodies_can_pause_the_graph(serve):
+    @tool
+    async def ask(question: str) -> str:
+        return interrupt(question)
+
+    host = await serve(ask)
+    await host.begin(call("ask", "a", question="who?"), call("ask", "b", question="when?"))
+    await answer_all(host, str.upper)
+    assert host.requests[-1].outputs == {"a": ("WHO?", False), "b": ("WHEN?", False)}
+
+
+@pytest.mark.parametrize("ends_first", [False, True])
+async def test_resuming_a_cancelled_run_repeats_only_what_was_stopped(serve, ends_first):
+    book, search = Gate(), Gate("search", flags=ToolFlag.CANCELLABLE)
+    host = await serve(book.tool, search.tool)
+    finished = finishing(host.session, "a")
+    await host.begin(call("book", "a"), call("search", "b"))
+    await book.started.wait()
+    await search.started.wait()
+    await host.interrupt()
+    await search.stopped.wait()
+    if ends_first:
+        book.open.set()
+        await finished.wait()
+    search.started.clear()
+    resumed = asyncio.create_task(host.run(None))
+    await search.started.wait()
+    book.open.set()
+    search.open.set()
+    await resumed
+    assert (book.calls, search.calls) == (["a"], ["b", "b"])
+    assert host.requests[-1].outputs["a"] == ("book got seat 1", False)
+    assert "tool_data" not in host.requests[-1].text
+    assert host.session.take_updates() == []
+
+
+async def test_an_id_that_a_later_turn_reuses_is_a_new_call(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    for _ in range(2):
+        await host.begin(call("book"))
+        await host.idle()
+    assert book.calls == ["c1", "c1"]
+
+
+async def test_progress_is_in_the_custom_stream(serve):
+    host = await serve(count)
+    host.script.append([call("count")])
+    chunks = [chunk async for chunk in host.graph.astream(HELLO, THREAD, stream_mode="custom")]
+    header = {"type": "tool_progress", "tool_call_id": "c1", "name": "count", "total": 2}
+    assert chunks == [
+        header | {"message": "one", "done": 1},
+        header | {"message": "two", "done": 2},
+    ]
+
+
+async def test_media(serve):
+    host = await serve(snap)
+    await host.ask(call("snap"))
+    _, image = host.requests[-1].raw[-1].content_blocks
+    assert image == {"type": "image", "base64": "cG5n", "mime_type": "image/png"}
+
+
+async def test_a_body_can_return_a_command(serve):
+    @tool
+    async def note(ctx: RunContext):
+        return Command(update={"messages": [ToolMessage("noted", tool_call_id=ctx.call_id)]})
+
+    host = await serve(note)
+    assert await host.ask(call("note")) == {"c1": ("noted", False)}
+
+
+@agent_only
+async def test_a_call_left_open_by_a_cancelled_run_is_answered(serve):
+    book = Gate()
+    host = await serve(book.tool)
+    await host.begin(call("book"))
+    await book.started.wait()
+    await host.interrupt()
+    request = await host.chat()
+    assert [message.type for message in request.raw] == ["human", "ai", "tool", "human"]
+    assert "interrupted" in request.outputs["c1"].text
+
+
+@agent_only
+@pytest.mark.parametrize(
+    "metadata",
+    [{"finish_reason": "length"}, {"finish_reason": "MAX_TOKENS"}, {"stop_reason": "max_tokens"}],
+)
+async def test_the_last_call_of_a_cut_off_turn_does_not_run(serve, metadata):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    host.metadata = metadata
+    outputs = await host.ask(call("book", "a"), call("book", "b"))
+    assert book.calls == ["a"]
+    assert "cut off" in outputs["b"].text
+
+
+async def test_outside_a_graph(start):
+    pay = Gate("pay", needs_approval=True, is_open=True)
+    book, guarded = session_tools(await start(Gate(is_open=True).tool, pay.tool))
+    assert await book.ainvoke({"seat": 2}) == "book got seat 2"
+    message = await guarded.ainvoke({"type": "tool_call", "name": "pay", "args": {}, "id": "c1"})
+    assert (message.status, pay.calls) == ("error", [])
+    with pytest.raises(NotImplementedError, match="use ainvoke"):
+        book.invoke({})

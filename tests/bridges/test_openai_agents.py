@@ -1,0 +1,104 @@
+import pytest
+from agents import Agent, Runner, RunState, function_tool
+
+from tests.bridges.hosts import call
+from tests.bridges.hosts.openai_agents import CONFIG, OpenAIAgents
+from tests.bridges.tools import Gate, costly
+from toolrt import Audio, File, Image, ToolCall, ToolFlag, tool
+from toolrt.bridges.openai_agents import function_tools
+
+
+@pytest.fixture
+def host_type():
+    return OpenAIAgents
+
+
+@pytest.mark.parametrize("plain", [False, True])
+async def test_approval_pauses_the_run_and_survives_storage(serve, plain):
+    book = Gate(needs_approval=costly, is_open=True)
+    host = await serve(book.tool)
+    if plain:
+        host.agent = Agent(name="agent", model=host.model, tools=function_tools(host.session))
+    await host.begin(
+        call("book", "a", seat=1), call("book", "b", seat="11"), call("book", "c", seat=12)
+    )
+    paused = await host.idle()
+    assert book.calls == ["a"]
+
+    state = await RunState.from_json(host.agent, paused.to_state().to_json())
+    yes, no = state.get_interruptions()
+    state.approve(yes)
+    state.reject(no)
+    await Runner.run(host.agent, state, run_config=CONFIG)
+    assert book.calls == ["a", "b"]
+    assert host.requests[-1].outputs["b"].text == "book got seat 11"
+
+
+async def test_always_approve(serve):
+    book = Gate(needs_approval=True, is_open=True)
+    host = await serve(book.tool)
+    await host.begin(call("book", "a"))
+    state = (await host.idle()).to_state()
+    state.approve(*state.get_interruptions(), always_approve=True)
+    host.script.append([call("book", "b")])
+    await Runner.run(host.agent, state, run_config=CONFIG)
+    assert book.calls == ["a", "b"]
+
+
+async def test_a_call_that_the_sdk_did_not_ask_about_is_not_approved(serve):
+    book = Gate(needs_approval=True, is_open=True)
+    host = await serve(book.tool)
+    (native,) = function_tools(host.session)
+    native.needs_approval = False
+    host.agent = Agent(name="agent", model=host.model, tools=[native])
+    assert "approval" in (await host.ask(call("book")))["c1"].text
+    assert book.calls == []
+
+
+async def test_the_arguments_reach_the_runtime_as_text(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    fenced = ToolCall("book", '```json\n{"seat": 2}\n```', "a")
+    outputs = await host.ask(fenced, ToolCall("book", '{"seat": 1', "b"))
+    assert book.calls == ["a"]
+    assert outputs["b"].is_error
+
+
+async def test_media(serve):
+    parts = [Image(b"png", "image/png"), File(b"pdf", "application/pdf", "a.pdf")]
+    parts.append(Audio(b"wav", "audio/wav"))
+    host = await serve(tool(name="get", description="Get.", execute=lambda args, ctx: parts))
+    await host.ask(call("get"))
+    _, image, file, audio = host.requests[-1].raw[-1]["output"]
+    assert image["image_url"] == "data:image/png;base64,cG5n"
+    assert (file["filename"], file["file_data"]) == ("a.pdf", "data:application/pdf;base64,cGRm")
+    assert "audio (audio/wav) was left out" in audio["text"]
+
+
+async def test_a_clone_keeps_the_session_beside_its_own_tools(serve):
+    @function_tool
+    def ping() -> str:
+        return "pong"
+
+    host = await serve(Gate(is_open=True).tool)
+    host.agent = host.agent.clone(tools=[ping])
+    outputs = await host.ask(call("ping", "a"), call("book", "b"))
+    assert outputs == {"a": ("pong", False), "b": ("book got seat 1", False)}
+
+
+async def test_cancelling_a_streamed_run(serve):
+    book, search = Gate(), Gate("search", flags=ToolFlag.CANCELLABLE)
+    host = await serve(book.tool, search.tool)
+    host.script.append([call("book", "a"), call("search", "b")])
+    run = Runner.run_streamed(host.agent, "Hello", run_config=CONFIG)
+    await search.started.wait()
+    run.cancel()
+    async for _ in run.stream_events():
+        pass
+    await search.stopped.wait()
+    book.open.set()
+    await host.session.aclose()
+    assert {r.call_id: r.status for r in host.session.take_updates()} == {
+        "a": "ok",
+        "b": "cancelled",
+    }

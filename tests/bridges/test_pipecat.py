@@ -1,0 +1,108 @@
+import asyncio
+
+import pytest
+from pipecat.frames.frames import LLMSetToolsFrame
+
+from tests.bridges.hosts import call
+from tests.bridges.hosts.pipecat import Pipecat
+from tests.bridges.tools import Gate, finishing, snap
+from toolrt import ToolFlag
+from toolrt.bridges._inline import inlined_properties
+
+
+@pytest.fixture
+def host_type():
+    return Pipecat
+
+
+async def hang_up(params):
+    """End the call."""
+    await params.result_callback({"output": "bye"})
+
+
+async def test_the_contexts_own_tools_survive_a_change(serve):
+    host = await serve(Gate().tool, own_tools=[hang_up])
+    await host.session.set_tools([Gate("search").tool])
+    assert await host.ask(call("hang_up")) == {"c1": ("bye", False)}
+    assert list(host.requests[0].tools) == ["hang_up", "search"]
+    (told,) = (frame for frame in host.llm.frames if isinstance(frame, LLMSetToolsFrame))
+    assert [tool.name for tool in told.tools.standard_tools] == ["hang_up", "search"]
+
+
+async def test_the_last_tool_can_be_removed(serve):
+    host = await serve(Gate().tool)
+    await host.session.set_tools([])
+    assert (await host.chat()).tools == {}
+
+
+async def test_a_name_that_the_context_has_is_refused(serve):
+    with pytest.raises(ValueError, match=r"already has tools named \['hang_up'\]"):
+        await serve(Gate("hang_up").tool, own_tools=[hang_up])
+
+
+async def test_a_call_that_an_interruption_cancels_does_not_make_the_model_speak(serve):
+    search = Gate("search", flags=ToolFlag.CANCELLABLE)
+    host = await serve(search.tool)
+    finished = finishing(host.session, "c1")
+    await host.begin(call("search"))
+    await search.started.wait()
+    await host.interrupt()
+    await finished.wait()
+    await host.idle()
+    assert len(host.requests) == 1
+    assert "search was cancelled" in (await host.chat()).outputs["c1"].text
+
+
+async def test_pipecats_timeout_does_not_drop_a_result(serve):
+    book = Gate()
+    host = await serve(book.tool, llm_options={"function_call_timeout_secs": 1e-9})
+    await host.begin(call("book"))
+    await book.started.wait()
+    for _ in range(50):
+        await asyncio.sleep(0)
+    book.open.set()
+    assert await host.outputs("c1") == {"c1": ("book got seat 1", False)}
+
+
+async def test_a_result_that_comes_after_the_pipeline_is_kept(serve):
+    book = Gate()
+    host = await serve(book.tool)
+    await host.begin(call("book"))
+    await book.started.wait()
+    await host.close()
+    book.open.set()
+    await host.session.aclose()
+    assert [result.content for result in host.session.take_updates()] == ["book got seat 1"]
+
+
+async def test_an_image_follows_the_result(serve):
+    host = await serve(snap)
+    await host.ask(call("snap"))
+    *_, result, attachment = host.requests[-1].raw
+    assert "the lobby" in result["content"]
+    assert attachment["content"][-1]["image_url"]["url"] == "data:image/png;base64,cG5n"
+
+
+def test_references_are_written_out():
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/a~1b"}}}
+    literal = {"default": {"$ref": "data"}}
+    root = {
+        "type": "object",
+        "$defs": {"a/b": node},
+        "properties": {
+            "list": {"$ref": "#/$defs/a~1b", "description": "Mine."},
+            "again": {"anyOf": [{"$ref": "#"}, True]},
+            "names": {"properties": {"$ref": literal, "enum": {"$ref": "#/missing"}}},
+        },
+    }
+    assert inlined_properties(root) == {
+        "list": {**node, "properties": {"next": {"type": "object"}}, "description": "Mine."},
+        "again": {"anyOf": [{"type": "object"}, True]},
+        "names": {"properties": {"$ref": literal, "enum": {}}},
+    }
+
+
+def test_shared_definitions_do_not_grow_without_bound():
+    defs = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
+    root = {"$defs": defs, "properties": {"x": {"$ref": "#/$defs/0"}}}
+    assert len(str(inlined_properties(root))) < 100_000

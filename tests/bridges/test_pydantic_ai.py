@@ -1,0 +1,121 @@
+import pytest
+from pydantic_ai import DeferredToolResults, ModelRetry
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred
+from pydantic_ai.messages import BinaryContent, ModelMessagesTypeAdapter
+
+from tests.bridges.hosts import call
+from tests.bridges.hosts.pydantic_ai import PydanticAI
+from tests.bridges.tools import Gate, costly, count, finishing, snap
+from toolrt import Image, RunContext, ToolCall, ToolError, tool
+from toolrt.bridges.pydantic_ai import ProgressEvent, UpdatePart
+
+
+@pytest.fixture
+def host_type():
+    return PydanticAI
+
+
+async def test_approval_defers_the_call(serve):
+    book = Gate(needs_approval=costly, is_open=True)
+    host = await serve(book.tool)
+    await host.begin(
+        call("book", "a", seat=1), call("book", "b", seat="11"), call("book", "c", seat=12)
+    )
+    paused = await host.idle()
+    assert [part.tool_call_id for part in paused.output.approvals] == ["b", "c"]
+    decisions = DeferredToolResults(approvals={"b": True, "c": False})
+    await host.agent.run(message_history=host.history, deferred_tool_results=decisions)
+    assert book.calls == ["a", "b"]
+    assert host.requests[-1].outputs["b"] == ("book got seat 11", False)
+
+
+async def test_progress_is_in_the_event_stream_before_the_result(serve):
+    host = await serve(count)
+    host.script.append([call("count", "a"), call("count", "b")])
+    async with host.agent.run_stream_events("Hello") as stream:
+        events = [event async for event in stream if getattr(event, "tool_call_id", "") == "b"]
+    progress = [event for event in events if isinstance(event, ProgressEvent)]
+    assert [(e.message, e.done, e.total) for e in progress] == [("one", 1, 2), ("two", 2, 2)]
+    assert events[-1].event_kind == "function_tool_result"
+
+
+async def test_only_invalid_arguments_count_as_a_retry(serve):
+    @tool
+    async def fail():
+        raise ToolError("Sold out.")
+
+    host = await serve(fail, Gate().tool)
+    await host.ask(call("fail", "a"), call("book", "b", seat="aisle"))
+    kinds = {getattr(part, "tool_call_id", None): part for part in host.requests[-1].raw}
+    assert kinds["a"].outcome == "failed"
+    assert kinds["b"].part_kind == "retry-prompt" or kinds["b"].outcome == "retried"
+
+
+async def test_text_that_is_not_an_object_reaches_the_runtime(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool, retries=5)
+    texts = {"a": '```json\n{"seat": 2}\n```', "b": '{"seat": 1', "c": '{"seat": NaN}', "d": "[]"}
+    outputs = await host.ask(*(ToolCall("book", text, id) for id, text in texts.items()))
+    assert book.calls == ["a"]
+    assert all("book did not run" in outputs[id].text for id in "bcd")
+
+
+@pytest.mark.parametrize(
+    ("error", "where"), [(CallDeferred, "calls"), (ApprovalRequired, "approvals")]
+)
+async def test_a_body_can_defer_its_call(serve, error, where):
+    @tool
+    async def later():
+        raise error
+
+    host = await serve(later)
+    await host.begin(call("later"))
+    assert [part.tool_call_id for part in getattr((await host.idle()).output, where)] == ["c1"]
+
+
+async def test_a_body_can_ask_for_a_retry(serve):
+    @tool
+    async def picky():
+        raise ModelRetry("Be more precise.")
+
+    host = await serve(picky)
+    assert await host.ask(call("picky")) == {"c1": ("Be more precise.", True)}
+
+
+async def test_media(serve):
+    host = await serve(snap)
+    await host.ask(call("snap"))
+    text, image = host.requests[-1].raw[-1].content
+    assert text.startswith("the lobby")
+    assert isinstance(image, BinaryContent)
+    assert (image.data, image.media_type) == (b"png", "image/png")
+
+
+async def test_a_late_result_is_stored_in_the_history_once(serve):
+    @tool
+    async def draw(ctx: RunContext):
+        await ctx.update("drawing")
+        await release.open.wait()
+        return Image(b"png", "image/png")
+
+    release = Gate()
+    host = await serve(draw)
+    finished = finishing(host.session, "c1")
+    await host.ask(call("draw"))
+    await host.idle()
+    release.open.set()
+    await finished.wait()
+    await host.chat()
+    await host.chat()
+    await host.idle()
+    stored = ModelMessagesTypeAdapter.validate_json(
+        ModelMessagesTypeAdapter.dump_json(host.history)
+    )
+    (update,) = (p for message in stored for p in message.parts if isinstance(p, UpdatePart))
+    assert (update.tool, update.call_id, update.status) == ("draw", "c1", "ok")
+    assert update.content[-1].data == b"png"
+
+
+async def test_a_prefix_composes(serve):
+    host = await serve(Gate(is_open=True).tool, wrap=lambda toolset: toolset.prefixed("air"))
+    assert await host.ask(call("air_book")) == {"c1": ("book got seat 1", False)}

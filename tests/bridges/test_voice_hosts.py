@@ -1,0 +1,107 @@
+"""What holds in the two frameworks that stay live between turns."""
+
+import asyncio
+
+import pytest
+
+from tests.bridges.hosts import call
+from tests.bridges.hosts.livekit import LiveKit
+from tests.bridges.hosts.pipecat import Pipecat
+from tests.bridges.tools import Gate, costly, finishing
+from toolrt import RunContext, ToolFlag, tool
+
+
+@pytest.fixture(params=[LiveKit, Pipecat])
+def host_type(request):
+    return request.param
+
+
+async def test_each_update_makes_the_model_speak_and_progress_does_not(serve):
+    steps = asyncio.Queue()
+
+    @tool
+    async def search(ctx: RunContext) -> str:
+        for update in ("first {find}", "second find"):
+            await ctx.update(update)
+            await steps.get()
+            ctx.progress("private")
+        return "last find"
+
+    host = await serve(search)
+    await host.begin(call("search"))
+    for find in ("first {find}", "second find", "last find"):
+        request = await host.until(lambda request, find=find: find in request.text)
+        steps.put_nowait(None)
+    assert "private" not in request.text
+
+
+async def test_a_quick_call_is_not_held_up_by_a_background_one(serve):
+    slow, quick = Gate("slow", updates=["looking"]), Gate("quick")
+    host = await serve(slow.tool, quick.tool)
+    await host.begin(call("slow", "a"), call("quick", "b"))
+    await quick.started.wait()
+    quick.open.set()
+    await host.outputs("a", "b")
+    assert slow.finished == []
+
+
+async def test_an_interruption_spares_a_call_in_the_background(serve):
+    search = Gate("search", updates=["looking"], flags=ToolFlag.CANCELLABLE)
+    host = await serve(search.tool)
+    await host.ask(call("search"))
+    await host.interrupt()
+    await host.idle()
+    search.open.set()
+    await host.until(lambda request: "search got seat 1" in request.text)
+
+
+async def test_ending_the_conversation_stops_a_cancellable_call(serve):
+    search = Gate("search", updates=["looking"], flags=ToolFlag.CANCELLABLE)
+    host = await serve(search.tool)
+    finished = finishing(host.session, "c1")
+    await host.ask(call("search"))
+    await host.close()
+    await finished.wait()
+    assert search.stopped.is_set()
+    assert host.session.in_flight() == []
+
+
+async def test_the_approver_is_asked_about_the_calls_that_need_it(serve):
+    asked = []
+
+    async def approve(call):
+        asked.append(call.call_id)
+        return call.call_id == "b"
+
+    book = Gate(needs_approval=costly, is_open=True)
+    host = await serve(book.tool, approve=approve)
+    outputs = await host.ask(
+        call("book", "a", seat=1), call("book", "b", seat="11"), call("book", "c", seat=12)
+    )
+    assert asked == ["b", "c"]
+    assert book.calls == ["a", "b"]
+    assert "denied" in outputs["c"].text
+
+
+async def test_without_an_approver_the_call_does_not_run(serve):
+    book = Gate(needs_approval=True, is_open=True)
+    host = await serve(book.tool)
+    assert "approval" in (await host.ask(call("book")))["c1"].text
+    assert book.calls == []
+
+
+async def test_a_spoken_yes_does_not_cancel_what_it_approves(serve):
+    async def approve(call):
+        await host.interrupt()
+        return True
+
+    book = Gate(needs_approval=True, flags=ToolFlag.CANCELLABLE)
+    host = await serve(book.tool, approve=approve)
+    finished = finishing(host.session, "c1")
+    await host.begin(call("book"))
+    await book.started.wait()
+    for _ in range(20):
+        await asyncio.sleep(0)
+    book.open.set()
+    await finished.wait()
+    assert book.finished == ["c1"]

@@ -1,0 +1,147 @@
+"""A session's tools in a Pipecat pipeline: `attach(session, llm, context)`."""
+
+import asyncio
+import json
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from toolrt import Session, Status, ToolCall, ToolResult
+from toolrt._extras import requires_extra
+from toolrt.bridges._inline import inlined_properties
+from toolrt.bridges._relay import Approver, Declared, Relay, results_of, text_of
+from toolrt.providers import openai_chat
+
+with requires_extra("pipecat"):
+    from pipecat.adapters.llm.schemas.direct_function import tool_options
+    from pipecat.adapters.llm.schemas.function_schema import FunctionSchema
+    from pipecat.adapters.llm.schemas.tools_schema import ToolsSchema
+    from pipecat.frames.frames import (
+        Frame,
+        FunctionCallResultProperties,
+        InterruptionFrame,
+        LLMContextFrame,
+        LLMMessagesAppendFrame,
+        LLMSetToolsFrame,
+    )
+    from pipecat.processors.aggregators.llm_context import LLMContext
+    from pipecat.services.llm_service import FunctionCallParams, LLMService
+
+__all__ = ["attach"]
+
+
+def attach(
+    session: Session[Any],
+    llm: LLMService[Any],
+    context: LLMContext,
+    *,
+    approve: Approver | None = None,
+) -> None:
+    """Keep the session's tools in the context beside its own, and pass on interruptions.
+
+    Args:
+        session: An open session, or a runtime.
+        llm: The service whose model calls the tools.
+        context: The pipeline's context.
+        approve: Asks a person about a call that needs approval. Without it, none runs.
+    """
+    bridge = _Bridge(session, approve)
+    bridge.offer(context)
+    llm.add_event_handler("on_before_process_frame", bridge.on_frame)
+
+
+class _Bridge:
+    def __init__(self, session: Session[Any], approve: Approver | None) -> None:
+        self._relay = Relay(session, self._convert)
+        self._approve = approve
+        self._unreplied = 0
+        self._unfinished = 0
+
+        # Pipecat's own interruption and timeout would drop the result of a call that goes on.
+        @tool_options(cancel_on_interruption=False, timeout_secs=math.inf)  # type: ignore[untyped-decorator]
+        async def handler(params: FunctionCallParams) -> None:
+            await self._run(params)
+
+        self._handler = handler
+
+    def offer(self, context: LLMContext) -> bool:
+        """Bring the context's tools up to date. Gives whether that changed them."""
+        old = context.tools if isinstance(context.tools, ToolsSchema) else ToolsSchema([])
+        ours = self._relay.tools()
+        if ours == [tool for tool in old.standard_tools if tool.handler is self._handler]:
+            return False
+        # A direct function is listed twice, and its schema alone would lose the function.
+        direct = {wrapper.name: wrapper.function for wrapper in old.direct_functions}
+        others = {
+            tool.name: direct.get(tool.name, tool)
+            for tool in old.standard_tools
+            if tool.handler is not self._handler
+        }
+        if clashes := sorted(others.keys() & {tool.name for tool in ours}):
+            raise ValueError(f"The context already has tools named {clashes}. Rename them.")
+        context.set_tools(ToolsSchema([*others.values(), *ours], old.custom_tools))
+        return True
+
+    async def on_frame(self, llm: LLMService[Any], frame: Frame) -> None:
+        if isinstance(frame, InterruptionFrame):
+            self._relay.session.interrupt()
+        elif isinstance(frame, LLMContextFrame):
+            self._relay.next_turn()
+            if self.offer(frame.context):  # A speech-to-speech service has to be told.
+                await llm.queue_frame(LLMSetToolsFrame(tools=frame.context.tools))
+
+    def _convert(self, declared: Declared) -> FunctionSchema:
+        tool, name, schema = declared
+        properties, required = inlined_properties(schema), schema.get("required", [])
+        return FunctionSchema(name, tool.description, properties, required, self._handler)
+
+    async def _run(self, params: FunctionCallParams) -> None:
+        call = ToolCall(params.function_name, params.arguments, params.tool_call_id)
+        handle = self._relay.submit(await self._relay.decide(call, self._approve))
+        replied = False
+        self._unreplied += 1
+        self._unfinished += 1
+        try:
+            async with results_of(handle) as results:
+                async for result in results:
+                    self._unreplied -= not replied
+                    replied = True
+                    await self._deliver(params, result)
+        except asyncio.CancelledError:
+            handle.interrupt()
+            raise
+        finally:
+            self._unreplied -= not replied
+            self._unfinished -= 1
+
+    async def _deliver(self, params: FunctionCallParams, result: ToolResult) -> None:
+        properties = FunctionCallResultProperties(is_final=result.final)
+        if result.status is Status.CANCELLED:
+            properties.run_llm = False  # Whoever cancelled it speaks next.
+        elif not self._unreplied and self._unfinished > 1:
+            properties.run_llm = True  # Pipecat would wait for those in the background too.
+        if not result.parts:
+            await params.result_callback(_payload(result), properties=properties)
+            return
+
+        # A result holds only JSON, so images follow in a message of their own.
+        output, *attachments = openai_chat.render([replace(result, first=True, parent=None)])
+
+        async def add_images() -> None:
+            params.context.add_messages(attachments)
+            if not self._unreplied:
+                await params.llm.push_frame(LLMMessagesAppendFrame([], run_llm=True))
+
+        if attachments:
+            properties.run_llm, properties.on_context_updated = False, add_images
+        await params.result_callback({"output": output["content"]}, properties=properties)
+
+
+def _payload(result: ToolResult) -> dict[str, Any]:
+    """Pipecat has no error flag, and encodes a result as JSON even if it is JSON already."""
+    value = text_of(result)
+    if result.status is Status.OK and not isinstance(result.output, str):
+        with suppress(ValueError):  # The content was cut, or is a notice.
+            value = json.loads(value)
+    return {"error" if result.is_error else "output": value}
