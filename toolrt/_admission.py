@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import os
+from asyncio import _get_running_loop
 from contextlib import suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
@@ -51,7 +51,7 @@ def admit(
     engine = opener.engine
     if not opener.accepting:
         opener.check_accepting()
-    if asyncio._get_running_loop() is not engine.runner.loop:
+    if _get_running_loop() is not engine.runner.loop:
         raise RuntimeError("Make calls on the runtime's event loop: use call_soon_threadsafe.")
     incomplete, approved = False, None
     if type(name) is not str:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 Arguments: TypeAlias = str | bytes | Mapping[str, Any] | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, init=False)
 class ToolCall:
     """One request to run a tool.
 
@@ -25,7 +25,21 @@ class ToolCall:
     incomplete: bool = False
     approved: bool | None = None
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        call_id: str | None = None,
+        incomplete: bool = False,
+        approved: bool | None = None,
+    ) -> None:
         # A form field such as "no" is truthy, and must not pass for consent.
-        if self.approved is not None and not isinstance(self.approved, bool):
-            raise TypeError(f"approved must be True, False or None, not {self.approved!r}")
+        if approved is not None and not isinstance(approved, bool):
+            raise TypeError(f"approved must be True, False or None, not {approved!r}")
+        # Written out, because the `__init__` of a frozen dataclass takes twice as long.
+        fields = self.__dict__
+        fields["name"] = name
+        fields["arguments"] = arguments
+        fields["call_id"] = call_id
+        fields["incomplete"] = incomplete
+        fields["approved"] = approved

@@ -23,6 +23,7 @@ from toolrt._results.result import Status
 from toolrt._run.body import Middleware, on_thread, through
 from toolrt._run.context import RunContext
 from toolrt._run.scope import OneShotScope
+from toolrt._run.waiting import tick
 
 if TYPE_CHECKING:
     from toolrt._engine import Engine
@@ -33,7 +34,7 @@ class Runner:
 
     # Set by `bind`, each time that the runtime starts.
     loop: asyncio.AbstractEventLoop
-    _group: asyncio.TaskGroup
+    _spawn: Callable[..., asyncio.Task[None]]
     _context: Context
     _can_be_eager: bool
 
@@ -54,7 +55,7 @@ class Runner:
     def bind(self, group: asyncio.TaskGroup, context: Context) -> None:
         self.loop = asyncio.get_running_loop()
         self.abandoned = False
-        self._group = group
+        self._spawn = group.create_task
         self._context = context
         self._can_be_eager = sys.version_info >= (3, 14) and _takes_eager_start(self.loop)
 
@@ -80,7 +81,7 @@ class Runner:
             if not begun and not self.abandoned:  # Cancelled from outside, before its first step.
                 self.serve(name, service)
 
-        task = self._group.create_task(guarded(), name=name, context=self._context.copy())
+        task = self._spawn(guarded(), name=name, context=self._context.copy())
         self.services.add(task)
         task.add_done_callback(ended)
 
@@ -95,12 +96,11 @@ class Runner:
 
     def start(self, call: Call, eager: bool) -> None:
         """Spawn a READY call. Only if `eager` may its body begin before this returns."""
-        spawn: Callable[..., asyncio.Task[None]] = self._group.create_task
         has_factory = self.loop.get_task_factory() is not None
         if eager and self._can_be_eager and not has_factory:
-            task = spawn(self._run(call, False), context=call.context, eager_start=True)
+            task = self._spawn(self._run(call, False), context=call.context, eager_start=True)
         else:  # A task factory may be eager, so under one the body first waits a tick.
-            task = spawn(self._run(call, has_factory), context=call.context)
+            task = self._spawn(self._run(call, has_factory), context=call.context)
         if call.state is not ENDED:
             call.task = task
 
@@ -119,7 +119,7 @@ class Runner:
         engine = self._engine
         try:
             if hold_back:
-                await asyncio.sleep(0)
+                await tick()
             if call.state is not READY:  # Withdrawn since it was spawned.
                 return
             call.state = RUNNING
@@ -160,7 +160,7 @@ class Runner:
     def _new_scope(self, call: Call) -> OneShotScope:
         if self._scope_class is None:  # `anyio.CancelScope()` looks up the backend every time.
             self._scope_class = type(anyio.CancelScope())
-        call.task = asyncio.current_task(self.loop)
+        call.task = call.task or asyncio.current_task(self.loop)  # Unset yet, if eager.
         assert call.task is not None
         return OneShotScope(self._scope_class, call.task)
 

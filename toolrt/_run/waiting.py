@@ -1,9 +1,22 @@
-"""Waits that a cancel does not cut short."""
+"""Small ways to wait."""
 
 import asyncio
+import types
+from collections.abc import Generator
 from typing import Any
 
 import anyio
+
+
+@types.coroutine
+def tick() -> Generator[None, None, None]:
+    """Go to the back of the loop's queue, as `asyncio.sleep(0)` does with one frame more."""
+    yield
+
+
+def is_due(task: asyncio.Task[None] | None) -> bool:
+    """Whether a task is in the loop's queue. Only a hint: if in doubt, it says no."""
+    return getattr(task, "_fut_waiter", True) is None
 
 
 async def wait_out(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Generic, Self, TypeAlias
 
@@ -17,6 +16,7 @@ from toolrt._define.tool import Tool
 from toolrt._errors import NotCancellableError
 from toolrt._request import Arguments, ToolCall
 from toolrt._results.result import Status, ToolResult
+from toolrt._run.waiting import is_due, tick
 from toolrt._schedule.turn import Turn
 from toolrt._session.closing import await_close, begin_close, check_timeout
 from toolrt._session.events import Listener, subscribe
@@ -30,6 +30,7 @@ Tools: TypeAlias = (
 
 # A refusal or an eager body needs no suspension, so a loop of them would starve other tasks.
 _MAX_UNSUSPENDED = 16
+_SHORT_BODY_STEPS = (1, 2)
 _STOPPED = (Status.CANCELLED, Status.REPLACED, Status.TIMED_OUT)
 
 
@@ -68,12 +69,19 @@ class Session(Generic[UserData]):
             plain = call.lane is None and call.parent is None
             self._engine.carry_out(call if plain else None)
             if call.reply is None:
-                await call.next_result(self._engine.runner.loop)
+                # A body that is due to run may well end in that step. Queueing right behind it
+                # gets the reply a whole turn of the loop sooner than a future would.
+                for _ in _SHORT_BODY_STEPS:
+                    if call.reply is not None or not is_due(call.task):
+                        break
+                    await tick()
+                if call.reply is None:
+                    await call.next_result(self._engine.runner.loop)
             elif self._unsuspended < _MAX_UNSUSPENDED:
                 self._unsuspended += 1
             else:
                 self._unsuspended = 0
-                await asyncio.sleep(0)
+                await tick()
         except BaseException:
             self._give_up([call])
             raise
@@ -97,7 +105,7 @@ class Session(Generic[UserData]):
                 admitted.append(admit(opener, request, None, None, turn))
             self._engine.carry_out()
             if all(call.reply is not None for call in admitted):
-                await asyncio.sleep(0)
+                await tick()
             for call in reversed(admitted):  # The last tends to end last, which saves wake-ups.
                 if call.reply is None:
                     await call.next_result(self._engine.runner.loop)
