@@ -1,12 +1,14 @@
 """An asyncio runtime that executes an LLM's tool calls."""
 
-from typing import TYPE_CHECKING, Any
+import typing
 
 from toolrt._catalog.toolset import Toolset
 from toolrt._define.decorator import tool
 from toolrt._define.function import FunctionTool
 from toolrt._define.options import DuplicatePolicy, ToolFlag, ToolOptions
 from toolrt._define.tool import Tool
+from toolrt._delivery.events import CallFinished, CallProgress, CallStarted, Event
+from toolrt._delivery.stats import ToolStats
 from toolrt._errors import (
     Cancelled,
     CancelUnknownError,
@@ -22,11 +24,9 @@ from toolrt._results.result import Status, ToolResult
 from toolrt._run.body import Middleware
 from toolrt._run.context import RunContext
 from toolrt._schedule.turn import Turn
-from toolrt._session.events import CallFinished, CallProgress, CallStarted, Event
 from toolrt._session.handle import CallHandle, CallSnapshot
 from toolrt._session.runtime import Runtime
 from toolrt._session.session import Session
-from toolrt._session.stats import ToolStats
 from toolrt._settings import Instrument
 
 __all__ = [
@@ -67,11 +67,11 @@ __all__ = [
     "tool",
 ]
 
-if TYPE_CHECKING:
-    control_tools: list[Tool[Any, Any, Any]]
+if typing.TYPE_CHECKING:
+    control_tools: list[Tool]
 else:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         # Defined on first use, because compiling two tools would slow every import.
         if name == "control_tools":
             from toolrt._control_tools import cancel_call, list_running_calls

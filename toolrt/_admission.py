@@ -13,9 +13,9 @@ from toolrt import _log
 from toolrt._arguments import InvalidArguments, as_text
 from toolrt._call import RUNNING, Call, Key
 from toolrt._request import Arguments, ToolCall
-from toolrt._results.outcomes import about
 from toolrt._results.result import Status, ToolResult
 from toolrt._run.context import RunContext
+from toolrt._run.outcomes import about
 
 if TYPE_CHECKING:
     from toolrt._define.tool import Tool

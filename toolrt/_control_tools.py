@@ -5,8 +5,8 @@ from typing import Any
 from toolrt._define.decorator import tool
 from toolrt._errors import CancelUnknownError, NotCancellableError, ToolError
 from toolrt._results.content import to_data
-from toolrt._results.outcomes import clip
 from toolrt._run.context import RunContext
+from toolrt._run.outcomes import clip
 
 
 @tool

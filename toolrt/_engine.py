@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING
 from toolrt import _log
 from toolrt._call import READY, Call
 from toolrt._catalog.mount import Mounts
-from toolrt._results.outcomes import Outcomes, about
+from toolrt._delivery.events import Events
+from toolrt._delivery.stats import Tally
 from toolrt._results.result import Status, ToolResult
+from toolrt._run.outcomes import Outcomes, about
 from toolrt._run.runner import Runner
 from toolrt._schedule.memory import Memory
 from toolrt._schedule.scheduler import START, STOP, Scheduler
-from toolrt._session.events import Events
-from toolrt._session.stats import Tally
 
 if TYPE_CHECKING:
     from toolrt._coordination import Remote
-    from toolrt._session.conversation import Conversation
+    from toolrt._delivery.conversation import Conversation
     from toolrt._session.opener import Opener
     from toolrt._settings import Settings
 

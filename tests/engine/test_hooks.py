@@ -7,7 +7,7 @@ import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
 from toolrt import CallFinished, RunContext, ToolCall, ToolError, tool
-from toolrt._session import events
+from toolrt._delivery import events
 
 
 @tool

@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from toolrt import _log
 from toolrt._call import RUNNING, Call
 from toolrt._errors import Cancelled
-from toolrt._results.outcomes import about
+from toolrt._run.outcomes import about
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger

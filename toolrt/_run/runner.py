@@ -18,10 +18,10 @@ import anyio
 
 from toolrt import _log
 from toolrt._call import ENDED, READY, RUNNING, Call
-from toolrt._results.outcomes import about
 from toolrt._results.result import Status
 from toolrt._run.body import Middleware, on_thread, through
 from toolrt._run.context import RunContext
+from toolrt._run.outcomes import about
 from toolrt._run.scope import OneShotScope
 from toolrt._run.waiting import tick
 

@@ -1,1 +1,1 @@
-"""What the host holds: sessions, their replies, updates and events, and their closing."""
+"""What the host holds: the runtime, its sessions and handles, and their closing."""

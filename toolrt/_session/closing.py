@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from toolrt import _log
 from toolrt._call import RUNNING, Call
-from toolrt._results.outcomes import about
 from toolrt._results.result import Status
+from toolrt._run.outcomes import about
 from toolrt._run.waiting import resolve, wait_out
 
 if TYPE_CHECKING:

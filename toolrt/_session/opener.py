@@ -11,10 +11,10 @@ from toolrt import _log
 from toolrt._call import Call
 from toolrt._catalog.catalog import Catalog
 from toolrt._catalog.toolset import AnyTool
+from toolrt._delivery.conversation import Conversation
+from toolrt._delivery.events import Subscription
 from toolrt._errors import ClosedError
 from toolrt._run.waiting import resolve
-from toolrt._session.conversation import Conversation
-from toolrt._session.events import Subscription
 
 if TYPE_CHECKING:
     from toolrt._engine import Engine

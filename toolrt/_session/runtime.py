@@ -7,16 +7,16 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from toolrt._catalog.catalog import Catalog, Ready
+from toolrt._delivery.events import Listener, subscribe
+from toolrt._delivery.stats import ToolStats
 from toolrt._engine import Engine
 from toolrt._errors import ClosedError
 from toolrt._results.messages import Messages, Template
 from toolrt._run.body import Middleware
 from toolrt._session.closing import await_close, check_timeout
-from toolrt._session.events import Listener, subscribe
 from toolrt._session.lifetime import Lifetime
 from toolrt._session.opener import Opener
 from toolrt._session.session import Session, Tools, UserData
-from toolrt._session.stats import ToolStats
 from toolrt._settings import Instrument, Settings, check_count
 
 if TYPE_CHECKING:

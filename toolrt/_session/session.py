@@ -13,13 +13,13 @@ from toolrt._catalog.catalog import Ready
 from toolrt._catalog.toolset import Toolset
 from toolrt._define.options import ToolFlag
 from toolrt._define.tool import Tool
+from toolrt._delivery.events import Listener, subscribe
 from toolrt._errors import NotCancellableError
 from toolrt._request import Arguments, ToolCall
 from toolrt._results.result import Status, ToolResult
 from toolrt._run.waiting import is_due, tick
 from toolrt._schedule.turn import Turn
 from toolrt._session.closing import await_close, begin_close, check_timeout
-from toolrt._session.events import Listener, subscribe
 from toolrt._session.handle import CallHandle, CallSnapshot, snapshot
 from toolrt._session.opener import Opener
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from toolrt import _log
 from toolrt._call import NEW, RUNNING, Call
-from toolrt._results.outcomes import about, clip
 from toolrt._results.result import ToolResult
+from toolrt._run.outcomes import about, clip
 
 if TYPE_CHECKING:
     from toolrt._run.runner import Runner

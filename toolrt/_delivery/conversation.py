@@ -2,9 +2,9 @@
 
 from toolrt._arguments import InvalidArguments, as_text, identity
 from toolrt._call import Call
+from toolrt._delivery.mailbox import Mailbox
 from toolrt._names import portable_name
 from toolrt._request import Arguments
-from toolrt._session.mailbox import Mailbox
 
 
 class Namesakes:

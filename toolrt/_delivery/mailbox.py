@@ -10,8 +10,8 @@ from collections import OrderedDict
 
 from toolrt import _log
 from toolrt._call import Call
-from toolrt._results.outcomes import about, clip
 from toolrt._results.result import ToolResult
+from toolrt._run.outcomes import about, clip
 from toolrt._run.waiting import resolve
 
 MAX_UNTAKEN = 10_000
