@@ -1,9 +1,10 @@
 """The record of one call, and its lifecycle.
 
     NEW ──admit──▶ WAITING ──grant──▶ READY ──begin──▶ RUNNING ──▶ ENDED
-     │                │                 │                            ▲
-     └─ refused       └─ withdrawn      └─ withdrawn or reused ──────┘
+                      │                 │                            ▲
+                      └─ withdrawn ─────┴─ withdrawn or reused ──────┘
 
+NEW      unknown to the scheduler. A call that is refused, or reused at once, stays here.
 WAITING  held up by a duplicate, a sequential call, a limit or the coordinator.
 READY    owns its slots, but its task has not taken a step.
 RUNNING  its body has begun. A stop is only a request; the call stays here until the body ends.

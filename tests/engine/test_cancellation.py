@@ -358,3 +358,14 @@ async def test_a_thread_can_commit(start):
         await rt.cancel("c")
     gate.set()
     assert await statuses(handle) == ["ok"]
+
+
+async def test_giving_up_on_a_turn_leaves_its_refused_calls_as_they_were(start):
+    probe = Probe(flags=CANCELLABLE, on_duplicate="reject")
+    rt = await start(probe.tool)
+    caller = asyncio.create_task(rt.call_all(ToolCall("job", {"n": n}) for n in (1, 2)))
+    await probe.started(1)
+    caller.cancel()
+    await settle()
+    assert caller.cancelled()
+    assert [result.status for result in rt.take_updates()] == ["rejected", "cancelled"]

@@ -42,6 +42,8 @@ class Pair:
                 assert self.model.would_wait(entry)
             elif refusal is not None:
                 assert (refusal[0].value, self.entries.get(refusal[1])) == expected
+                # Its caller may yet give up, which must change nothing.
+                assert self.scheduler.stop(call, Status.CANCELLED)
             else:
                 assert expected is None
                 self.model.admit(entry, earlier)

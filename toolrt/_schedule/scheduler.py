@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from enum import Enum
 
-from toolrt._call import ENDED, READY, RUNNING, WAITING, Call, Key
+from toolrt._call import ENDED, NEW, READY, RUNNING, WAITING, Call, Key
 from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.memory import Memory
 from toolrt._schedule.policy import Verdict, decide
@@ -111,7 +111,7 @@ class Scheduler:
 
     def stop(self, call: Call, reason: Status, force: bool = False) -> bool:
         """Withdraw a call or ask its body to stop. False if it has to be left to finish."""
-        if call.state is ENDED or call.stop is not None:
+        if call.state is NEW or call.state is ENDED or call.stop is not None:
             return True
         if call.state is not RUNNING:
             call.stop = reason
