@@ -1,0 +1,119 @@
+"""`toolrt call`."""
+
+import argparse
+import asyncio
+import sys
+from typing import TextIO
+
+from toolrt import (
+    CallHandle,
+    CallProgress,
+    Event,
+    NotCancellableError,
+    Runtime,
+    Session,
+    Status,
+    ToolCall,
+    ToolResult,
+)
+from toolrt.cli.target import load
+from toolrt.cli.terminal import (
+    INTERRUPTED,
+    USAGE,
+    note,
+    reserved_stdout,
+    run_until_done,
+    show,
+    starting,
+)
+
+_REFUSED = 3
+_CODES = {
+    Status.OK: 0,
+    Status.ERROR: 1,
+    Status.INVALID: USAGE,
+    Status.UNKNOWN_TOOL: USAGE,
+    Status.TIMED_OUT: 124,
+    Status.CANCELLED: INTERRUPTED,
+    Status.REPLACED: INTERRUPTED,
+}
+
+
+def run(options: argparse.Namespace) -> int:
+    arguments = sys.stdin.buffer.read() if options.arguments == "-" else options.arguments
+    request = ToolCall(options.name, arguments, approved=options.approve or None)
+    with reserved_stdout() as out:
+        attempt = _Attempt(load(options.target), request, out, options.json)
+        return run_until_done(attempt.run, attempt.signals.put_nowait)
+
+
+class _Attempt:
+    def __init__(self, runtime: Runtime, request: ToolCall, out: TextIO, as_json: bool) -> None:
+        self.signals: asyncio.Queue[bool] = asyncio.Queue()  # True asks for force.
+        self._runtime = runtime
+        self._request = request
+        self._out = out
+        self._as_json = as_json
+        self._call: tuple[Session, CallHandle] | None = None
+        self._interrupted = False
+
+    async def run(self) -> int:
+        async with asyncio.TaskGroup() as group:
+            obeying = group.create_task(self._obey(group))
+            work = asyncio.create_task(self._work())
+            await asyncio.wait([work])
+            obeying.cancel()
+        return INTERRUPTED if self._interrupted and self._call is None else work.result()
+
+    async def _work(self) -> int:
+        runtime = self._runtime
+        with starting():
+            await runtime.start()
+        try:
+            session = runtime.session("cli", background=False)
+            await session.start()
+            session.subscribe(_show_progress)
+            handle = session.submit(self._request)
+            self._call = session, handle
+            if not (await handle.reply()).final:
+                note("It has timed out, but cannot be stopped. Waiting for its result.")
+            result = await handle.result()
+            self._report(result)
+            return _CODES.get(result.status, _REFUSED)
+        finally:
+            await runtime.aclose()
+
+    async def _obey(self, group: asyncio.TaskGroup) -> None:
+        while True:
+            force = await self.signals.get()
+            self._interrupted = True
+            if force or self._call is None:
+                group.create_task(self._runtime.aclose(0))
+            else:
+                group.create_task(_cancel(*self._call))
+
+    def _report(self, result: ToolResult) -> None:
+        if self._as_json:
+            show(result.to_json(), self._out)
+        elif result.status is Status.NEEDS_APPROVAL:
+            note(f"toolrt: {result.status}: {result.content} Pass --approve to run it.")
+        elif result.is_error:
+            note(f"toolrt: {result.status}: {result.content}")
+        else:
+            show(result.content, self._out)
+            if result.parts:
+                note("The result has media, which --json includes.")
+
+
+async def _cancel(session: Session, handle: CallHandle) -> None:
+    try:
+        await session.cancel(handle.call_id)
+    except NotCancellableError:
+        note("It cannot be cancelled, so waiting for it. Press Ctrl-C again to force it.")
+
+
+def _show_progress(event: Event) -> None:
+    if isinstance(event, CallProgress):
+        count = "/".join(str(n) for n in (event.done, event.total) if n is not None)
+        done = f"[{count}]" if event.done is not None else ""
+        note(f"{event.name}: {done} {event.message or ''}")

@@ -1,0 +1,92 @@
+"""What the commands share: safe output, signals, and the event loop."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
+
+from toolrt import _log
+
+USAGE = 2
+INTERRUPTED = 130
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Failure(Exception):
+    """The command cannot be carried out. The message says why."""
+
+
+def note(text: str) -> None:
+    """Write one line to standard error, whatever the text holds."""
+    print(_log.printable(" ".join(text.split())), file=sys.stderr, flush=True)
+
+
+def show(text: str, out: TextIO) -> None:
+    """Write a result: to a pipe as it is, and to a terminal without its control characters."""
+    if out.isatty():
+        text = "\n".join(_log.printable(line.expandtabs()) for line in text.split("\n"))
+    print(text.encode(out.encoding, "backslashreplace").decode(out.encoding), file=out, flush=True)
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """Give standard output, and send what the user's code prints to standard error."""
+    out = sys.stdout
+    with redirect_stdout(sys.stderr):
+        yield out
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Report a runtime or a server that does not start in one line."""
+
+    # The runtime would log the same failure, with its traceback.
+    def other(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("toolset failed")
+
+    logger = logging.getLogger("toolrt")
+    logger.addFilter(other)
+    try:
+        yield
+    except Exception as error:
+        raise Failure(f"cannot start: {type(error).__name__}: {error}") from error
+    finally:
+        logger.removeFilter(other)
+
+
+def run_until_done(work: Callable[[], Awaitable[int]], on_signal: Callable[[bool], None]) -> int:
+    """Run on a new event loop, and give the exit code.
+
+    SIGINT and SIGTERM call `on_signal(force)`: the first asks, the second forces. The third kills.
+    """
+    received = 0
+
+    async def main() -> int:
+        loop = asyncio.get_running_loop()
+
+        def handle(*_: object) -> None:
+            nonlocal received
+            received += 1
+            loop.call_soon_threadsafe(on_signal, received > 1)
+            if received > 1:
+                for number in _SIGNALS:
+                    signal.signal(number, signal.SIG_DFL)
+
+        previous = {number: signal.signal(number, handle) for number in _SIGNALS}
+        try:
+            code = await work()
+            if received and (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                for task in others:
+                    task.cancel()
+                if (await asyncio.wait(others, timeout=1))[1]:
+                    os._exit(code)  # An abandoned body would hold the loop open for ever.
+            return code
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    return asyncio.run(main())

@@ -1,0 +1,69 @@
+"""Decides which tenant and session a request belongs to."""
+
+import inspect
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from mcp.server import ServerRequestContext
+from mcp.server.auth.middleware.auth_context import get_access_token
+from mcp.server.auth.provider import AccessToken, principal_components
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.requests import Request
+
+Context: TypeAlias = ServerRequestContext[Any, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Identity:
+    """Who is calling. Each field that is None or empty keeps its default.
+
+    Attributes:
+        tenant: By default the token's client, issuer and subject; without a token, no tenant.
+        session: Requests with the same tenant and session are one conversation.
+        userdata: What bodies and `enabled` see. By default the runtime's.
+    """
+
+    tenant: str | None = None
+    session: str | None = None
+    userdata: Any = None
+
+
+Identify: TypeAlias = Callable[[Request, AccessToken | None], Identity | Awaitable[Identity]]
+
+
+def new_session_id() -> str:
+    return f"mcp_{secrets.token_hex(16)}"
+
+
+def has_handshake(ctx: Context) -> bool:
+    return ctx.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
+
+
+def connection_of(ctx: Context) -> str | None:
+    """Name the client's connection. A stateless HTTP request has none."""
+    if ctx.request is None:  # The SDK enters the lifespan once for each pair of streams.
+        return str(ctx.lifespan_context)
+    # The SDK vouches for this header only in the revisions that have it.
+    if has_handshake(ctx) and (issued := ctx.request.headers.get("mcp-session-id")):
+        return f"mcp_{issued}"
+    return None
+
+
+async def identity_of(ctx: Context, identify: Identify | None) -> Identity:
+    if ctx.request is None:
+        return Identity(session=connection_of(ctx))
+    token = get_access_token()
+    chosen = Identity() if identify is None else identify(ctx.request, token)
+    if inspect.isawaitable(chosen):
+        chosen = await chosen
+    if not isinstance(chosen, Identity):
+        raise TypeError(f"identify must return an Identity, not {type(chosen).__name__}")
+    principal = None if token is None else json.dumps(principal_components(token))
+    return Identity(
+        tenant=chosen.tenant or principal,
+        session=chosen.session or connection_of(ctx) or new_session_id(),
+        userdata=chosen.userdata,
+    )

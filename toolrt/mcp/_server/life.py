@@ -1,0 +1,69 @@
+"""One run of a server: the sessions that it has open, and their drain."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from toolrt import ClosedError, Runtime, Session
+
+
+class Life:
+    def __init__(self, runtime: Runtime) -> None:
+        self.stopping = asyncio.Event()
+        self.ended = False
+        self._runtime = runtime
+        self._owns_runtime = False
+        self._sessions: set[Session] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._on_stop: set[Callable[[], object]] = set()
+
+    async def start(self) -> None:
+        """Start the runtime, unless the host has: then it is the host's to close, too."""
+        try:
+            async with self._runtime.session(None):
+                return
+        except ClosedError:
+            self._owns_runtime = True
+        await self._runtime.start()
+
+    async def open(self, session: Session) -> None:
+        if self.stopping.is_set():
+            raise ClosedError("The server is shutting down.")
+        await session.start()
+        self._sessions.add(session)
+
+    async def close(self, session: Session) -> None:
+        try:
+            await session.aclose()
+        finally:
+            self._sessions.discard(session)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run something that outlives its request. The drain waits for it."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    @contextmanager
+    def on_stop(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Have a stop interrupt a wait that is not a call's."""
+        if self.stopping.is_set():
+            callback()
+        self._on_stop.add(callback)
+        try:
+            yield
+        finally:
+            self._on_stop.discard(callback)
+
+    def stop(self, timeout: float | None = None) -> None:
+        self.stopping.set()
+        for callback in list(self._on_stop):
+            callback()
+        for session in [self._runtime] if self._owns_runtime else list(self._sessions):
+            self.spawn(session.aclose(timeout))
+
+    async def drain(self) -> None:
+        self.stop()
+        while self._tasks:
+            await asyncio.wait(self._tasks)

@@ -1,0 +1,211 @@
+"""The MCP server: puts the SDK in front of a runtime, and serves it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import anyio
+import mcp.server
+import mcp_types as types
+from mcp import MCPError
+from mcp.server import InitializationOptions, NotificationOptions
+from mcp.server.auth.settings import AuthSettings
+from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
+from mcp.server.subscriptions import ListenHandler
+
+from toolrt import Runtime, Tool, Toolset
+from toolrt.mcp._server import http, stdio, wire
+from toolrt.mcp._server.access import Access, Auth
+from toolrt.mcp._server.approval import Replies
+from toolrt.mcp._server.changes import Changes
+from toolrt.mcp._server.identity import Context, Identify, new_session_id
+from toolrt.mcp._server.life import Life
+from toolrt.mcp._server.service import Service
+
+
+class Server:
+    """Serves tools over MCP.
+
+    Args:
+        tools: A `Runtime`, or what one takes. A runtime that is not open is started and closed.
+        name, version, instructions: What clients are told about the server.
+        identify: Gives an HTTP request's `Identity`, from the request and its verified token.
+        auth: The SDK's `TokenVerifier`, or `"upstream"` if the host or a proxy authenticates.
+            Without it, HTTP is served only on loopback addresses.
+        oauth: The SDK's settings for required scopes and for advertising the issuer.
+        allowed_hosts, allowed_origins: Header values to accept, besides the loopback ones.
+        approval_keys: Secrets that workers share, so that one can read an approval that another
+            asked for. The first is used for new ones.
+        max_in_flight: Calls that one conversation may have in flight.
+
+    Attributes:
+        runtime: Runs the calls.
+        sdk: The SDK's low-level server, to add handlers to, or to give to a `Client` in a test.
+    """
+
+    def __init__(
+        self,
+        tools: Runtime | Toolset | Iterable[Tool | Toolset] | Mapping[str, Tool],
+        *,
+        name: str = "toolrt",
+        version: str = "",
+        instructions: str | None = None,
+        identify: Identify | None = None,
+        auth: Auth = None,
+        oauth: AuthSettings | None = None,
+        allowed_hosts: Sequence[str] = (),
+        allowed_origins: Sequence[str] = (),
+        approval_keys: Sequence[str | bytes] = (),
+        max_in_flight: int = 1000,
+    ) -> None:
+        self.runtime: Runtime = tools if isinstance(tools, Runtime) else Runtime(tools)
+        self.runtime.session(None, max_in_flight=max_in_flight)  # Raises now if it is wrong.
+        self._access = Access(auth, oauth, allowed_hosts, allowed_origins)
+        sealing = RequestStateSecurity.ephemeral()
+        if approval_keys:
+            sealing = RequestStateSecurity(keys=approval_keys)
+        self._service = Service(self.runtime, identify, max_in_flight, Replies(sealing.ttl))
+        self._users = 0  # The transports and in-process clients that are running.
+        self._turn = anyio.Lock()
+        changes = Changes(self.runtime)
+        self._listeners = ListenHandler(changes)
+        self.sdk: mcp.server.Server[str] = _Announcing(
+            name,
+            version=version,
+            instructions=instructions,
+            lifespan=self._connection,
+            # Without it the SDK lists the tools, as this caller sees them, before each call.
+            get_tool_input_schema=self._schema_of if identify is None else None,
+            on_subscriptions_listen=self._listen,
+        )
+        add = self.sdk.add_request_handler
+        add("tools/list", types.PaginatedRequestParams, self._service.list_tools)
+        add("tools/call", types.CallToolRequestParams, self._service.call_tool)
+        self.sdk.middleware.insert(0, changes)
+        self.sdk.middleware.append(RequestStateBoundary(sealing, default_audience=name))
+
+    async def serve_stdio(self, *, ready: Callable[[], object] = lambda: None) -> None:
+        """Serve one client until its input ends, `stop` is called, or this is cancelled.
+
+        `ready` is called once the runtime has started.
+        """
+        stdio.claim_stdio()  # Before a toolset's set-up can print.
+        await self._serve(partial(stdio.serve, self.sdk, ready))
+
+    async def serve_http(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        *,
+        path: str = "/mcp",
+        ready: Callable[[str], object] = lambda url: None,
+    ) -> None:
+        """Serve streamable HTTP until `stop` is called, or this is cancelled.
+
+        `ready` is given the URL once clients can connect. Port 0 takes any that is free.
+
+        Raises:
+            ValueError: The address is not a loopback one, and there is no `auth`.
+        """
+        self._access.check_address(host)
+        name = f"[{host}]" if ":" in host else host
+        app = http.App(self.sdk, self._running, self._access, path, [name])
+        with http.listen(host, port) as listener:
+            url = f"http://{name}:{listener.getsockname()[1]}{path}"
+            await self._serve(partial(http.serve, app, listener, partial(ready, url)))
+
+    def asgi(self, path: str = "/mcp") -> http.App:
+        """Give an ASGI app that serves streamable HTTP, to run or to mount."""
+        return http.App(self.sdk, self._running, self._access, path)
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Begin to drain: refuse new calls, cancel the CANCELLABLE ones, and answer the rest.
+
+        Past `timeout` the rest are cancelled too. Call it on the event loop, as often as you like.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or at least zero, not {timeout!r}")
+        self._service.life.stop(timeout)
+
+    async def _serve(self, transport: Callable[[Life], Awaitable[None]]) -> None:
+        """Serve in a task of its own, so that a cancel is a drain and loses no answer."""
+
+        async def serve() -> None:
+            async with self._running() as life:
+                await transport(life)
+
+        self._renew()
+        task = asyncio.create_task(serve(), name="toolrt MCP server")
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self.stop()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+            raise
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[Life]:
+        async with self._turn:
+            self._renew()
+            life = self._service.life
+            if not self._users:
+                try:
+                    await life.start()
+                except BaseException:
+                    life.ended = True
+                    raise
+                self._forget_schemas()
+                self._unwatch = self.runtime.watch_tools(self._forget_schemas)
+            self._users += 1
+        try:
+            yield life
+        finally:
+            with anyio.CancelScope(shield=True):
+                async with self._turn:
+                    self._users -= 1
+                    if not self._users:
+                        self._unwatch()
+                        await life.drain()
+                        life.ended = True
+
+    def _renew(self) -> None:
+        if self._service.life.ended:
+            self._service.life = Life(self.runtime)
+
+    @asynccontextmanager
+    async def _connection(self, _: object) -> AsyncIterator[str]:
+        async with self._running():
+            yield new_session_id()
+
+    async def _listen(
+        self, ctx: Context, params: types.SubscriptionsListenRequestParams
+    ) -> types.SubscriptionsListenResult:
+        life = self._service.life
+        if life.stopping.is_set():
+            raise MCPError(types.INTERNAL_ERROR, "The server is shutting down")
+        with life.on_stop(partial(self._listeners.close)):
+            return await self._listeners(ctx, params)
+
+    @cached_property
+    def _schemas(self) -> dict[str, Any]:
+        declared = map(wire.declaration, self.runtime.tools)
+        return {tool["name"]: tool["inputSchema"] for tool in declared}
+
+    def _schema_of(self, name: str) -> Mapping[str, Any] | None:
+        return self._schemas.get(name)
+
+    def _forget_schemas(self) -> None:
+        vars(self).pop("_schemas", None)
+
+
+class _Announcing(mcp.server.Server[str]):
+    """Says that the tools can change. The SDK's HTTP transport has no argument for that."""
+
+    def create_initialization_options(
+        self, notification_options: NotificationOptions | None = None, *args: Any, **kwargs: Any
+    ) -> InitializationOptions:
+        options = notification_options or NotificationOptions(tools_changed=True)
+        return super().create_initialization_options(options, *args, **kwargs)

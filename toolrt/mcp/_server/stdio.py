@@ -1,0 +1,186 @@
+"""The stdio transport.
+
+The SDK's own cannot leave before the client sends another line, cancels every request when the
+input ends, and visits a thread three times for each call.
+"""
+
+import asyncio
+import json
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import anyio
+import mcp_types as types
+from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from mcp.server import Server
+from mcp.shared.message import SessionMessage
+
+from toolrt import _log
+from toolrt.mcp._server.descriptor import Descriptor
+from toolrt.mcp._server.life import Life
+from toolrt.mcp._server.unanswered import FLUSH_SECONDS, Unanswered
+
+MAX_LINE_BYTES = 64 << 20
+_MESSAGES = types.jsonrpc_message_adapter
+_BACKLOG_BYTES = 1 << 20
+# After the input ends, for requests that were piped in. The official client signals at 2 seconds.
+_LAST_REQUESTS_SECONDS = 1.0
+
+
+@cache
+def claim_stdio() -> tuple[int, int]:
+    """Reserve the standard streams for MCP, for good. Gives their new file descriptors.
+
+    From then on the process and its children read an empty input, and print to standard error.
+    `serve_stdio` does this; call it earlier if an import may print.
+    """
+    wire = os.dup(0), os.dup(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    sys.stdout.flush()
+    sys.stdout = sys.stderr
+    return wire
+
+
+async def serve(sdk: Server[Any], ready: Callable[[], object], life: Life) -> None:
+    """Serve until the input ends or the server is stopped, and then drain."""
+    input_fd, output_fd = claim_stdio()
+    unanswered = Unanswered()
+    with Descriptor(input_fd) as source, Descriptor(output_fd) as sink:
+        writer = _Writer(sink, unanswered, life.stop)
+        reader = _Reader(source, unanswered, writer, life.stop)
+        async with anyio.create_task_group() as group:
+            group.start_soon(writer.run)
+            group.start_soon(sdk.run, reader, writer, sdk.create_initialization_options())
+            ready()
+            await life.stopping.wait()
+            await life.drain()
+            await unanswered.wait()
+            with anyio.move_on_after(FLUSH_SECONDS) as flushing:
+                await writer.flushed.wait()
+            if flushing.cancelled_caught:
+                _log.warning("answers were lost, as the client did not read them")
+            group.cancel_scope.cancel()
+
+
+class _Writer(ObjectSendStream[SessionMessage]):
+    def __init__(self, sink: Descriptor, unanswered: Unanswered, stop: Callable[[], None]) -> None:
+        self.flushed = asyncio.Event()
+        self.flushed.set()
+        self._sink = sink
+        self._unanswered = unanswered
+        self._stop = stop
+        self._buffer = bytearray()
+        self._filled = asyncio.Event()
+        self._broken = False
+
+    async def send(self, item: SessionMessage) -> None:
+        message = item.message
+        while len(self._buffer) > _BACKLOG_BYTES:
+            await self.flushed.wait()
+        self._buffer += _MESSAGES.dump_json(message, by_alias=True, exclude_unset=True)
+        self._buffer += b"\n"
+        self.flushed.clear()
+        self._filled.set()
+        if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
+            self._unanswered.discard(message.id)
+
+    async def run(self) -> None:
+        while await self._filled.wait():
+            while self._buffer:
+                batch, self._buffer = self._buffer, bytearray()
+                try:
+                    await self._sink.write(batch)
+                except OSError as error:
+                    if not self._broken:
+                        _log.warning("the client has stopped reading", None, reason=str(error))
+                        self._stop()
+                    self._broken = True
+            self._filled.clear()
+            self.flushed.set()
+
+    async def aclose(self) -> None:
+        pass
+
+
+class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
+    def __init__(
+        self, source: Descriptor, unanswered: Unanswered, writer: _Writer, stop: Callable[[], None]
+    ) -> None:
+        self._source = source
+        self._unanswered = unanswered
+        self._writer = writer
+        self._stop = stop
+        self._lines: deque[bytes | bytearray] = deque()
+        self._partial = bytearray()
+
+    async def receive(self) -> SessionMessage:
+        while True:
+            while not self._lines:
+                await self._read()
+            line = self._lines.popleft()
+            try:
+                message = _parse(line)
+            except ValueError:
+                if (refusal := _refusal(line)) is not None:
+                    await self._writer.send(SessionMessage(refusal))
+                continue
+            match message:
+                case types.JSONRPCRequest() if message.method != "subscriptions/listen":
+                    self._unanswered.add(message.id)
+                case types.JSONRPCNotification(
+                    method="notifications/cancelled",
+                    params={"requestId": int() | str() as given_up},
+                ):
+                    self._unanswered.discard(given_up)
+            return SessionMessage(message)
+
+    async def _read(self) -> None:
+        try:
+            chunk = await self._source.read()
+        except OSError:
+            chunk = b""
+        if not chunk and not self._partial:
+            await self._unanswered.wait(_LAST_REQUESTS_SECONDS)
+            self._stop()
+            await anyio.sleep_forever()  # An end of stream would make the SDK drop the answers.
+        chunk = chunk or b"\n"
+        first, *others = chunk.split(b"\n") if b"\n" in chunk else [chunk]  # `in` is far faster.
+        if len(self._partial) <= MAX_LINE_BYTES:
+            self._partial += first
+        if others:
+            self._lines += self._partial, *others[:-1]
+            self._partial = bytearray(others[-1])
+
+    async def aclose(self) -> None:
+        pass
+
+
+def _parse(line: bytes | bytearray) -> types.JSONRPCMessage:
+    if len(line) > MAX_LINE_BYTES:
+        raise ValueError("too long")
+    return _MESSAGES.validate_json(line, by_name=False)
+
+
+def _refusal(line: bytes | bytearray) -> types.JSONRPCError | None:
+    """Answer a line that is no message, under its id if it has one, so that nobody waits."""
+    if not line.strip():
+        return None
+    request_id, code, text = None, types.PARSE_ERROR, "Parse error"
+    if len(line) > MAX_LINE_BYTES:
+        code, text = types.INVALID_REQUEST, f"Too large: the limit is {MAX_LINE_BYTES} bytes"
+    else:
+        with suppress(ValueError, RecursionError):
+            sent = json.loads(line.decode(errors="replace"))
+            code, text = types.INVALID_REQUEST, "Invalid request"
+            match sent:
+                case {"method": _, "id": int() | str() as found} if str(found).isprintable():
+                    request_id = None if isinstance(found, bool) else found
+    error = types.ErrorData(code=code, message=text)
+    return types.JSONRPCError(jsonrpc="2.0", id=request_id, error=error)
