@@ -4,45 +4,137 @@ import argparse
 import asyncio
 import sys
 import time
-from importlib import import_module
+from collections.abc import AsyncIterable, Callable, Iterable
+from functools import partial
 from pathlib import Path
 
-from benchmarks import environment, report
-from benchmarks.harness import Bench
-from benchmarks.results import Curve, Run, Section
+from pydantic import ValidationError
+
+from benchmarks import environment, own_tools, report
+from benchmarks.harness import Bench, load
+from benchmarks.peers import version_of
+from benchmarks.results import Curve, Row, Run, Section
 from benchmarks.sections import TITLES
+from toolrt.cli import target
+
+Measure = Callable[[Bench], Iterable[Row | Curve] | AsyncIterable[Row]]
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add = parser.add_argument
-    add("--quick", dest="effort", action="store_const", const="quick", default="full")
-    add("--smoke", dest="effort", action="store_const", const="smoke")
-    add("--only", nargs="+", choices=TITLES)
-    add("--no-peers", action="store_true")
-    add("--cpu-time", action="store_true")
-    add("--output", type=Path, default=Path("benchmark-results"))
+    parser = _parser()
     args = parser.parse_args(argv)
+    if (args.call and not args.tools) or (args.run_bodies and not args.call):
+        parser.error("--call needs --tools, and --run-bodies needs --call")
+    if args.show:
+        run = args.show
+        print(report.markdown(run))
+    else:
+        try:
+            run = _run(args)
+        except target.TargetError as error:
+            parser.error(str(error))
+    if args.compare:
+        print(f"\n{report.comparison(run, args.compare)}")
+    _plot(run, args.output)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.set_defaults(effort="full")
+    effort = partial(
+        parser.add_mutually_exclusive_group().add_argument, dest="effort", action="store_const"
+    )
+    effort("--quick", const="quick", help="smaller sizes and fewer rounds, in under a minute")
+    effort("--smoke", const="smoke", help="tiny sizes, only to see that every case works")
+    what = parser.add_mutually_exclusive_group().add_argument
+    what("--only", nargs="+", choices=TITLES, metavar="SECTION", help=", ".join(TITLES))
+    what("--tools", metavar="MODULE:ATTRIBUTE", help="measure your own tools")
+    what("--show", type=_saved, metavar="FILE", help="print and plot a saved run")
+    add = parser.add_argument
+    add(
+        "--call",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "JSON"),
+        help="with --tools: measure this call, not one made from each schema; may be repeated",
+    )
+    add("--run-bodies", action="store_true", help="with --call: run the real bodies, many times")
+    add("--compare", type=_saved, metavar="FILE", help="set the figures beside a saved run's")
+    add("--no-peers", action="store_true", help="measure toolrt alone")
+    add("--cpu-time", action="store_true", help="time batches by CPU time, for a busy machine")
+    add(
+        "--output",
+        type=Path,
+        default=Path("benchmark-results"),
+        metavar="FOLDER",
+        help="for results.json and the plots (default: %(default)s)",
+    )
+    return parser
+
+
+def _saved(path: str) -> Run:
+    try:
+        return Run.load(Path(path))
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from error
+    except ValidationError as error:
+        raise argparse.ArgumentTypeError(f"{path} is not a run that this version saved") from error
+
+
+def _run(args: argparse.Namespace) -> Run:
     clock = time.process_time if args.cpu_time else time.perf_counter
     bench = Bench(args.effort, not args.no_peers, clock)
-    run = Run(environment.describe(bench))
+    if args.tools:
+        measure = partial(own_tools.measure, target.load(args.tools), args.call, args.run_bodies)
+        plan = [(Section("tools", f"Tools of `{args.tools}`"), measure)]
+    else:
+        plan = [(Section(name, TITLES[name]), None) for name in args.only or TITLES]
+    args.output.mkdir(parents=True, exist_ok=True)
+    run, path = Run(environment.describe(bench)), args.output / "results.json"
     print(report.environment(run), end="\n\n")
-    for name in args.only or TITLES:
-        section = asyncio.run(_measure(name, bench))
+    for position, (section, measure) in enumerate(plan, 1):
+        _progress(f"[{position}/{len(plan)}] {section.title}")
+        _fill(section, measure or load(f"benchmarks.sections.{section.name}").measure, bench)
         run.sections.append(section)
+        run.save(path)  # Now, so that an interrupted run keeps what it has.
         print(report.section(section), end="\n\n", flush=True)
     print(report.summary(run))
-    args.output.mkdir(parents=True, exist_ok=True)
-    run.save(args.output / "results.json")
+    _progress(f"Wrote {path}, after {sum(s.seconds for s in run.sections):.0f} s")
+    return run
 
 
-async def _measure(name: str, bench: Bench) -> Section:
-    section = Section(name, TITLES[name])
-    bench.notes = section.notes
-    async for item in import_module(f"benchmarks.sections.{name}").measure(bench):
+def _fill(section: Section, measure: Measure, bench: Bench) -> None:
+    def keep(item):
         (section.curves if isinstance(item, Curve) else section.rows).append(item)
-        print(f"{name}: {item.name}", file=sys.stderr)
-    return section
+        _progress(f"  {item.name}")
+
+    async def keep_all():
+        async for item in items:
+            keep(item)
+
+    bench.notes, start = section.notes, time.monotonic()
+    if isinstance(items := measure(bench), AsyncIterable):
+        asyncio.run(keep_all())
+    else:
+        for item in items:
+            keep(item)
+    section.seconds = time.monotonic() - start
+
+
+def _plot(run: Run, folder: Path) -> None:
+    if not any(section.curves or section.name == "dispatch" for section in run.sections):
+        return
+    if version_of("matplotlib") is None:
+        _progress("No plots: matplotlib is not installed")
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in load("benchmarks.plots").draw(run, folder):
+        _progress(f"Wrote {path}")
+
+
+def _progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,10 @@ class Curve:
     loop: str
     points: list[Point]
 
+    @property
+    def name(self) -> str:
+        return f"{self.engine}, {self.policy}, {self.loop}, sessions: {self.sessions:,}"
+
 
 @dataclass
 class Section:

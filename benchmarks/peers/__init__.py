@@ -4,15 +4,15 @@ Each module here imports one project, and is loaded only if that project is inst
 """
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Any
 
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, load
 from benchmarks.results import Peer, ranked
-from benchmarks.work import Dispatch
+from benchmarks.work import Body, Dispatch
 
 # Set before any peer is imported, and inherited by the processes that a section starts.
 os.environ.update(
@@ -24,10 +24,21 @@ os.environ.update(
 
 @dataclass(frozen=True)
 class Driver:
-    """One engine, set up with one tool. `batch` is its own way to run a turn, if it has one."""
+    """One engine, set up with one tool. It has None for what it cannot do.
+
+    Attributes:
+        batch: Runs a turn, given each call's arguments and id.
+        new_session: Opens another conversation, which lasts as long as the engine.
+        cancel_all: Stops every call in flight.
+        statuses: Counts the calls that have ended, by status.
+    """
 
     dispatch: Dispatch
     batch: Callable[[list[tuple[str, str]]], Awaitable[list[str]]] | None = None
+    new_session: Callable[[], Awaitable[Dispatch]] | None = None
+    cancel: Callable[[str], Awaitable[bool]] | None = None
+    cancel_all: Callable[[], Awaitable[None]] | None = None
+    statuses: Callable[[], Mapping[str, int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,9 +48,13 @@ class Engine:
     distribution: str
     entry: str
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} (inline)" if self.kind == "inline" else self.name
+
     def open(self, *args: Any, **options: Any) -> AbstractAsyncContextManager[Driver]:
         module, _, function = self.entry.partition(":")
-        return getattr(import_module(f"{__name__}.{module}"), function)(*args, **options)
+        return getattr(load(f"{__name__}.{module}"), function)(*args, **options)
 
 
 TOOLRT = Engine("toolrt", "scheduled", "toolrt", "toolrt:call")
@@ -62,17 +77,33 @@ def version_of(distribution: str) -> str | None:
         return None
 
 
-def has(bench: Bench, distribution: str) -> bool:
+def has(bench: Bench, distribution: str, *, peer: bool = True) -> bool:
     """Whether to use an optional package. If not, the section's notes say so."""
-    if bench.with_peers and version_of(distribution):
+    if peer and not bench.with_peers:
+        bench.note("Skipped: the peers, because of `--no-peers`.")
+    elif version_of(distribution) is None:
+        bench.note(f"Skipped: {distribution} is not installed.")
+    else:
         return True
-    why = "is not installed" if bench.with_peers else "was left out by --no-peers"
-    bench.note(f"Skipped: {distribution} {why}.")
     return False
 
 
 def installed(bench: Bench, engines: list[Engine] = PEERS) -> list[Engine]:
     return [engine for engine in engines if has(bench, engine.distribution)]
+
+
+@asynccontextmanager
+async def opened(
+    engines: list[Engine], body: Body, **options: Any
+) -> AsyncIterator[dict[Engine, Driver]]:
+    """Set engines up with one body. Those that have no policies are not given the options."""
+    async with AsyncExitStack() as stack:
+        yield {
+            engine: await stack.enter_async_context(
+                engine.open(body, **(options if engine in (TOOLRT, LIVEKIT) else {}))
+            )
+            for engine in engines
+        }
 
 
 def peers_of(figures: Mapping[Engine, float], **targets: float) -> list[Peer]:

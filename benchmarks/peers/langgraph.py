@@ -31,3 +31,10 @@ def drive(node) -> Driver:
 @asynccontextmanager
 async def tool_node(body):
     yield drive(ToolNode([tool(body)]))
+
+
+@asynccontextmanager
+async def bridged(session):
+    from toolrt.bridges.langchain import session_tools
+
+    yield drive(ToolNode(session_tools(session)))

@@ -1,5 +1,6 @@
 """LiveKit's tool executor, with stand-ins that do nothing for the session and the speech."""
 
+import asyncio
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from pydantic_core import from_json
 from benchmarks.peers import Driver
 from benchmarks.work import NAME
 
-_SPEECH = SimpleNamespace(num_steps=1, allow_interruptions=True)
+_SPEECH = SimpleNamespace(id="speech", interrupted=False, num_steps=1, allow_interruptions=True)
 
 
 class _Session:
@@ -21,30 +22,39 @@ class _Session:
         pass
 
 
-def define(body, policy="allow", keyed=False, cancellable=False):
-    return function_tool(
-        body,
-        flags=ToolFlag.CANCELLABLE if cancellable or policy == "replace" else ToolFlag.NONE,
-        on_duplicate=policy,
-        duplicate_scope="name_and_args" if keyed else "name",
-    )
-
-
-def drive(tool, executor) -> Driver:
-    session = _Session()
+def _dispatcher(tool, executor):
+    session, has_policy = _Session(), tool.info.on_duplicate != "allow"
 
     async def dispatch(arguments, call_id):
         call = FunctionCall(id=call_id, call_id=call_id, name=NAME, arguments=arguments)
         context = RunContext(session=session, speech_handle=_SPEECH, function_call=call)
-        return await executor.execute(
-            tool=tool, run_ctx=context, raw_arguments=from_json(arguments)
-        )
+        raw = from_json(arguments)
+        content = await executor.execute(tool=tool, run_ctx=context, raw_arguments=raw)
+        if has_policy:  # It forgets a call only after replying, so the next would be a duplicate.
+            await asyncio.sleep(0)
+        return content
 
-    return Driver(dispatch)
+    return dispatch
+
+
+def drive(tool) -> Driver:
+    async def new_session():
+        return _dispatcher(tool, _ToolExecutor())
+
+    first = _ToolExecutor()
+    dispatch = _dispatcher(tool, first)
+    return Driver(dispatch, None, new_session, first.cancel, first.cancel_all)
 
 
 @asynccontextmanager
-async def executor(body, **options):
-    executor = _ToolExecutor()
-    yield drive(define(body, **options), executor)
-    await executor.aclose()
+async def executor(body, policy="allow", keyed=False, cancellable=False):
+    flags = ToolFlag.CANCELLABLE if cancellable or policy == "replace" else ToolFlag.NONE
+    scope = "name_and_args" if keyed else "name"
+    yield drive(function_tool(body, flags=flags, on_duplicate=policy, duplicate_scope=scope))
+
+
+@asynccontextmanager
+async def bridged(session):
+    from toolrt.bridges.livekit import SessionToolset
+
+    yield drive(*SessionToolset(session).tools)

@@ -54,3 +54,10 @@ async def invoke(body):
         return await tool.on_invoke_tool(context, arguments)
 
     yield Driver(dispatch)
+
+
+@asynccontextmanager
+async def bridged(session):
+    from toolrt.bridges.openai_agents import function_tools
+
+    yield drive(*function_tools(session))

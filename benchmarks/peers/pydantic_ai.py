@@ -23,3 +23,10 @@ async def drive(toolset) -> Driver:
 @asynccontextmanager
 async def tool_manager(body):
     yield await drive(FunctionToolset([body]))
+
+
+@asynccontextmanager
+async def bridged(session):
+    from toolrt.bridges.pydantic_ai import SessionToolset
+
+    yield await drive(SessionToolset(session))

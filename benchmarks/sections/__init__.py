@@ -1,5 +1,18 @@
-"""The sections of a run. Each module has `async def measure(bench)`, which yields its rows."""
+"""The sections of a run. Each module's `measure(bench)`, plain or async, yields its rows."""
 
 TITLES = {
     "dispatch": "Dispatch",
+    "latency": "Latency when idle",
+    "load": "Latency under load",
+    "scale": "Many calls in flight",
+    "waiting": "Many calls waiting on a limit",
+    "memory": "Memory for a call in flight",
+    "startup": "Start-up",
+    "control": "Policies and control features",
+    "width": "Interfaces, kinds of tool, repairs and refusals",
+    "arguments": "Size of the arguments",
+    "bfcl": "Real schemas (BFCL)",
+    "providers": "Model providers",
+    "mcp": "MCP over stdio",
+    "bridges": "Framework bridges",
 }

@@ -1,12 +1,12 @@
 """JSON text in, validated arguments, the body, text out: one call at a time, and a whole turn."""
 
 import asyncio
+import gc
 import sys
-from contextlib import AsyncExitStack
 from functools import partial
 
-from benchmarks.harness import CALL_IDS, Bench
-from benchmarks.peers import FLOOR, LIVEKIT, TOOLRT, installed, peers_of
+from benchmarks.harness import CALL_IDS, Bench, medians
+from benchmarks.peers import FLOOR, TOOLRT, installed, opened, peers_of
 from benchmarks.results import Baseline, Row
 from benchmarks.work import ARGUMENTS, Work
 
@@ -30,14 +30,9 @@ def _targets(scheduled, inline):
 
 
 async def _single(bench, name, targets, *, awaits=True, **options):
-    work, cases = Work(awaits=awaits), {}
-    async with AsyncExitStack() as stack:
-        for engine in [TOOLRT, FLOOR, *installed(bench)]:
-            # The others have no policies, and so run the plain tool.
-            own = options if engine in (TOOLRT, LIVEKIT) else {}
-            driver = await stack.enter_async_context(engine.open(work.body, **own))
-            cases[engine] = work.one_by_one(driver.dispatch)
-        times = await bench.race(cases)
+    work = Work(awaits=awaits)
+    async with opened([TOOLRT, FLOOR, *installed(bench)], work.body, **options) as drivers:
+        times = await bench.race({e: work.one_by_one(d.dispatch) for e, d in drivers.items()})
     floor = Baseline(FLOOR.name, times[FLOOR])
     return Row(name, "µs", times[TOOLRT], peers_of(times, **targets), floor)
 
@@ -49,20 +44,24 @@ async def _turns(bench, width):
     def gather(dispatch):
         return asyncio.gather(*[dispatch(*call) for call in calls])
 
-    async with AsyncExitStack() as stack:
-        for engine in [TOOLRT, *installed(bench)]:
-            driver = await stack.enter_async_context(engine.open(work.body))
+    async def trial(case):
+        gc.collect()  # Or this turn would pay for the last one's garbage.
+        return await bench.time(case(1)) / width * 1e6
+
+    async with opened([TOOLRT, *installed(bench)], work.body) as drivers:
+        for engine, driver in drivers.items():
             await bench.time(work.one_by_one(driver.dispatch)(20))
             if driver.batch is not None:
                 cases[engine, "batch"] = work.in_turns(partial(driver.batch, calls), width)
             if engine is not TOOLRT:
                 cases[engine, "gather"] = work.in_turns(partial(gather, driver.dispatch), width)
-        await cases[TOOLRT, "batch"](1)
-        times = await bench.race(cases, slow=True)
+        trials = {key: partial(trial, case) for key, case in cases.items()}
+        await trials[TOOLRT, "batch"]()
+        times = await medians(trials, rounds=bench.size(1, 1, 5))
 
     def row(against, way, **targets):
-        each = {engine: time / width for (engine, how), time in times.items() if how == way}
+        each = {engine: time for (engine, how), time in times.items() if how == way}
         name = f"call_all of {width:,}, against {against}"
-        return Row(name, "µs a call", times[TOOLRT, "batch"] / width, peers_of(each, **targets))
+        return Row(name, "µs a call", times[TOOLRT, "batch"], peers_of(each, **targets))
 
     return row("gather", "gather", **_targets(20, 2)), row("their own batches", "batch")

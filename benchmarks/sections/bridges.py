@@ -1,0 +1,33 @@
+"""A toolrt tool inside each framework, against that framework's own tool, by the same entry."""
+
+from benchmarks.harness import Bench, load
+from benchmarks.peers import has
+from benchmarks.results import Peer, Row
+from benchmarks.work import Work
+from toolrt import Runtime, tool
+
+# The packages that each needs, its module in `benchmarks.peers`, and the native entry there.
+_FRAMEWORKS = {
+    "LangGraph": (["langgraph", "langchain"], "langgraph", "tool_node"),
+    "LiveKit": (["livekit-agents"], "livekit", "executor"),
+    "OpenAI Agents": (["openai-agents"], "openai_agents", "executor"),
+    "Pipecat": (["pipecat-ai"], "pipecat", "native"),
+    "pydantic-ai": (["pydantic-ai-slim"], "pydantic_ai", "tool_manager"),
+}
+
+
+async def measure(bench: Bench):
+    work = Work()
+    for name, (needs, module, entry) in _FRAMEWORKS.items():
+        if not all(has(bench, distribution) for distribution in needs):
+            continue
+        framework = load(f"benchmarks.peers.{module}")
+        async with (
+            Runtime([tool(work.body)]) as runtime,
+            framework.bridged(runtime) as ours,
+            getattr(framework, entry)(work.body) as theirs,
+        ):
+            times = await bench.race(
+                {"ours": work.one_by_one(ours.dispatch), "theirs": work.one_by_one(theirs.dispatch)}
+            )
+        yield Row(f"Through {name}", "µs", times["ours"], [Peer("its own tool", times["theirs"])])
