@@ -25,6 +25,16 @@ def test_the_clock_jumps(seconds):
     assert run_virtual(nap(seconds)) == seconds
 
 
+def test_a_deadline_is_reached_whatever_the_rounding():
+    async def main():
+        for _ in range(300):
+            with anyio.move_on_after(0.01):
+                await anyio.sleep_forever()
+        return now()
+
+    assert run_virtual(main()) == pytest.approx(3)
+
+
 async def test_it_works_inside_a_running_loop():
     assert run_virtual(nap(600)) == 600
 

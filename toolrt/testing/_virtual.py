@@ -34,6 +34,7 @@ class _Clock(selectors.DefaultSelector):
     threads: Threads
     now = 0.0
     ticks = 0
+    jump: asyncio.Future[None] | None = None
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         sockets = len(self.get_map()) > 1  # One is the loop's own.
@@ -46,13 +47,18 @@ class _Clock(selectors.DefaultSelector):
         self.ticks = 0
         forever = timeout is None or self.now > _END_OF_TIME
         if sockets or self.threads.any_loose():
-            if ready := super().select(_LAST_HOPE if forever else PATIENCE):
+            if ready := super().select(_LAST_HOPE if forever and not self.jump else PATIENCE):
                 return ready
         elif ready := super().select(0):  # A thread may have posted just before it ended.
             return ready
-        if timeout is None or forever:
+        jump, self.jump = self.jump, None
+        if jump is not None and not jump.done():
+            jump.set_result(None)
+        elif forever:
             raise Stalled("Every task is waiting, and nothing is left to wake one.")
-        self.now = round(self.now + timeout, 9)
+        due = self.now + (timeout or 0)
+        # Rounding keeps times tidy, but anyio sets its timer again if the clock is a hair short.
+        self.now = rounded if (rounded := round(due, 9)) > self.now else due
         return []
 
 
@@ -66,6 +72,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._clock.now
+
+    def next_jump(self) -> asyncio.Future[None]:
+        """Resolves once all is idle and the clock has moved to the next timer, if there is one."""
+        self._clock.jump = self.create_future()
+        return self._clock.jump
 
     def call_soon_threadsafe(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
@@ -102,8 +113,9 @@ def run_virtual(coroutine: Coroutine[Any, Any, T]) -> T:
         Stalled: The coroutine can never finish.
     """
     if asyncio._get_running_loop() is not None:
+        context = copy_context()
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(copy_context().run, run_virtual, coroutine).result()
+            return pool.submit(lambda: context.run(run_virtual, coroutine)).result()
     loop = VirtualLoop()
     with patched():
         try:

@@ -1,0 +1,406 @@
+"""Random schedules over every policy, flag and control feature together.
+
+    python -m tests.proof.schedules --count 1000000 --jobs 2 --seed 0
+
+The steps come from the writer behind `scenarios`, fed by `random`, which is far cheaper than
+Hypothesis. Schedule N depends on N alone, so `--seed N --count 1` repeats it.
+"""
+
+import argparse
+import asyncio
+import logging
+import os
+import random
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+
+import anyio
+
+from toolrt import (
+    Cancelled,
+    ClosedError,
+    NotCancellableError,
+    ToolError,
+    ToolFlag,
+    ToolOptions,
+    tool,
+)
+from toolrt.testing import Scenario
+from toolrt.testing._simulate import Host
+from toolrt.testing._writer import Writer
+
+GRACE = 5
+NAMES = ("a", "b", "c")
+
+
+@dataclass
+class Args:
+    """`does` is the body's script, one word an action."""
+
+    key: int
+    does: str
+    depth: int = 0
+
+
+@dataclass
+class World:
+    """The userdata: what only the bodies can know of a broken promise."""
+
+    faults: list
+    hides: str = ""
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+async def nap(ctx, seconds):
+    """Sleep, and notice a cancel that was asked for but did not arrive."""
+    asked = ctx.cancel_requested
+    await asyncio.sleep(seconds / 2)
+    if not asked and ctx.cancel_requested:
+        await asyncio.sleep(seconds / 2)
+        ctx.userdata.faults.append(f"{ctx.call_id} slept through its cancel")
+    else:
+        await asyncio.sleep(seconds / 2)
+
+
+async def clean_up(ctx, seconds):
+    try:
+        await asyncio.sleep(2)
+    except asyncio.CancelledError:
+        began = now()
+        try:
+            await asyncio.sleep(0)
+            await asyncio.sleep(seconds)
+        except asyncio.CancelledError:
+            if now() == began:
+                ctx.userdata.faults.append(f"{ctx.call_id} lost its cleanup")
+            raise
+        raise
+
+
+async def swallow(times):
+    for _ in range(times):
+        try:
+            await asyncio.sleep(GRACE + 1)
+            return
+        except asyncio.CancelledError:
+            pass
+
+
+async def use_session(word, args, ctx):
+    session = ctx.session
+    name = NAMES[args.key]
+    # The depth bounds the nesting, and the rest of the script makes the children differ.
+    child = {"key": args.key, "does": args.does.partition(word)[2].strip(), "depth": args.depth + 1}
+    try:
+        if word == "nest":
+            await session.call(name, child, call_id=f"{ctx.call_id}.{args.depth}")
+        elif word == "spawn":
+            session.submit(name, child, call_id=f"{ctx.call_id}.s")
+        elif word == "cancel":
+            await session.cancel(f"c{args.key + 1}")
+        elif word == "interrupt":
+            session.interrupt()
+        elif word == "close":
+            await session.aclose()
+    except (ClosedError, NotCancellableError):
+        pass
+
+
+async def act(word, args, ctx):
+    match word:
+        case "tick":
+            await asyncio.sleep(0)
+        case "sleep":
+            await nap(ctx, 1)
+        case "long":
+            await nap(ctx, 8)
+        case "update":
+            await ctx.update("so far")
+        case "cleanup":
+            await clean_up(ctx, 1)
+        case "slow-cleanup":
+            await clean_up(ctx, GRACE + 2)
+        case "swallow":
+            await swallow(1)
+        case "stubborn":
+            await swallow(3)
+        case "shield":
+            with anyio.CancelScope(shield=True):
+                await asyncio.sleep(1)
+        case "move-on":
+            with anyio.move_on_after(1):
+                await asyncio.sleep(2)
+        case "timeout":
+            async with asyncio.timeout(1):
+                await asyncio.sleep(1 + args.key)
+        case "group":
+            async with asyncio.TaskGroup() as group:
+                group.create_task(asyncio.sleep(1))
+        case "anyio-group":
+            async with anyio.create_task_group() as group:
+                group.start_soon(asyncio.sleep, 1)
+        case "offload":
+            await asyncio.to_thread(time.sleep, 1)
+        case "nest" | "spawn" | "cancel" | "interrupt" | "close":
+            await use_session(word, args, ctx)
+        case _:
+            act_at_once(word, ctx)
+
+
+def act_at_once(word, ctx):
+    match word:
+        case "commit":
+            ctx.commit()
+        case "progress":
+            ctx.progress("working")
+        case "refuse":
+            raise ToolError("No.")
+        case "crash":
+            raise RuntimeError("a secret")
+        case "exit":
+            raise SystemExit
+        case "stray":
+            raise asyncio.CancelledError
+
+
+async def on_loop(args, ctx):
+    for word in args.does.split():
+        await act(word, args, ctx)
+    return [ctx.call_id]
+
+
+def on_thread(args, ctx):
+    for word in args.does.split():
+        if word in ("sleep", "long", "stubborn"):
+            time.sleep({"sleep": 1, "long": 8, "stubborn": 3 * GRACE}[word])
+        elif word in ("cleanup", "tick") and ctx.cancel_requested:
+            raise Cancelled
+        act_at_once(word, ctx)
+    return [ctx.call_id]
+
+
+async def passing(ctx, args, run):
+    return await run(args)
+
+
+async def dawdling(ctx, args, run):
+    await asyncio.sleep(0.5)
+    output = await run(args)
+    await asyncio.sleep(0.5)
+    return output
+
+
+async def retrying(ctx, args, run):
+    try:
+        return await run(args)
+    except ToolError:
+        await asyncio.sleep(1)
+        return await run(args)
+
+
+async def slow_listener(event):
+    await asyncio.sleep(0.5)
+
+
+def failing_listener(event):
+    raise RuntimeError("a broken listener")
+
+
+WORDS = (
+    *["sleep"] * 10, *["tick"] * 3, *["commit"] * 3, *["update"] * 3, *["cleanup"] * 3,
+    *["nest"] * 3, "long", "long", "slow-cleanup", "swallow", "swallow", "stubborn", "shield",
+    "move-on", "timeout", "group", "anyio-group", "progress", "spawn",
+)  # fmt: skip
+RARE_WORDS = (
+    "refuse",
+    "refuse",
+    "crash",
+    "exit",
+    "stray",
+    "cancel",
+    "interrupt",
+    "close",
+    "offload",
+)
+BASE = tool(name="base", description="Follow a script.", parameters=Args, execute=on_loop)
+POLICIES = ("allow", "reject", "replace", "replace", "confirm", "queue")
+FACTORIES = (None, None, None, getattr(asyncio, "eager_task_factory", None))
+
+
+def by_key(args):
+    return str(args.key)
+
+
+def is_last_key(args):
+    return args.key == 2
+
+
+def sometimes(pick, one_in, *values):
+    """Give one of the values, or more often None."""
+    return pick(values) if pick(range(one_in)) == one_in - 1 else None
+
+
+def given(**options):
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def draw_tool(pick, name):
+    return BASE.replace(
+        name=name,
+        flags=pick((ToolFlag.NONE, ToolFlag.CANCELLABLE, ToolFlag.CANCELLABLE)),
+        on_duplicate=pick(POLICIES),
+        duplicate_key=pick(("name", "name", "args", by_key)),
+        duplicate_within=pick(("session", "session", "tenant", "global")),
+        **given(
+            execute=sometimes(pick, 12, on_thread),
+            remember=sometimes(pick, 4, 1, 3, 100),
+            timeout=sometimes(pick, 4, 0.5, 1, 2),
+            max_concurrency=sometimes(pick, 4, 1, 2),
+            sequential=sometimes(pick, 5, True),
+            needs_approval=sometimes(pick, 10, True, is_last_key),
+            enabled=sometimes(pick, 10, lambda world: world.hides != name),
+        ),
+    )
+
+
+def draw_arguments(pick):
+    words = [sometimes(pick, 12, *RARE_WORDS) or pick(WORDS) for _ in range(pick((1, 2, 2, 3, 0)))]
+    return {"key": pick((0, 0, 1, 2)), "does": " ".join(words)}
+
+
+@dataclass
+class Schedule:
+    tools: list
+    sessions: dict
+    steps: list
+    options: dict
+    listeners: list
+    task_factory: object
+
+    @classmethod
+    def draw(cls, pick):
+        tools = [draw_tool(pick, name) for name in NAMES[: pick((1, 1, 2, 2, 3))]]
+        sessions = {
+            f"s{number + 1}": given(
+                id=sometimes(pick, 5, "s1"),
+                tenant=sometimes(pick, 2, "t1", "t1", "t2"),
+                background=sometimes(pick, 6, False),
+                max_in_flight=sometimes(pick, 10, 1, 2, 3),
+            )
+            for number in range(pick((1, 1, 2, 3)))
+        }
+        options = given(
+            timeout=sometimes(pick, 10, 1, 3),
+            max_concurrency=sometimes(pick, 4, 1, 2, 3),
+            max_in_flight=sometimes(pick, 12, 2, 4),
+            max_threads=sometimes(pick, 4, 1, 2),
+            middleware=sometimes(pick, 4, [passing], [dawdling], [retrying], [retrying, dawdling]),
+        )
+        listeners = sometimes(pick, 6, [slow_listener], [failing_listener]) or []
+        writer = Writer(pick, lambda *_: draw_arguments(pick), tools, list(sessions))
+        steps = [writer.step() for _ in range(pick(range(3, 17)))]
+        return cls(tools, sessions, steps, options, listeners, pick(FACTORIES))
+
+    @classmethod
+    def numbered(cls, seed):
+        return cls.draw(random.Random(seed).choice)
+
+    def check(self):
+        faults = []
+        sessions = {
+            label: options | {"userdata": World(faults, "b" if label == "s2" else "")}
+            for label, options in self.sessions.items()
+        }
+        scenario = Scenario(self.tools, self.steps, sessions=sessions)
+        options = self.options | {"cancel_grace": GRACE}
+        host = Host(scenario, self.listeners, 3600, options)
+        logging.disable()  # Formatting the bodies' crashes would be most of the work.
+        try:
+            trace = host.run(self.task_factory)
+        finally:
+            logging.disable(logging.NOTSET)
+        trace.assert_promises()
+        # Every script ends, so whatever lingers is a deadlock.
+        faults += [f"{call} is deadlocked" for call in trace._log.lingering]
+        faults += [f"{r.call_id} leaks a secret" for r in trace.results() if "secret" in r.content]
+        assert not faults, "\n".join([*faults, "", trace.timeline])
+        return trace
+
+    def failure(self):
+        try:
+            self.check()
+        except Exception as error:
+            return error
+        return None
+
+    def shrunk(self):
+        """Drop every step and option that the failure does not need."""
+        simpler = [
+            *(
+                replace(self, steps=self.steps[:i] + self.steps[i + 1 :])
+                for i in range(len(self.steps))
+            ),
+            *(replace(self, options=given(**self.options | {key: None})) for key in self.options),
+            replace(self, listeners=[]),
+            replace(self, task_factory=None),
+        ]
+        return next((s.shrunk() for s in simpler if s != self and s.failure()), self)
+
+    def report(self):
+        lines = []
+        for each in self.tools:
+            options = {key: getattr(each, key) for key in (*ToolOptions.__annotations__, "execute")}
+            lines.append(str({k: v for k, v in options.items() if v != getattr(BASE, k)}))
+        lines.append(f"{self.options}, listeners={self.listeners}, factory={self.task_factory}")
+        failure = self.failure()
+        return "\n".join([*lines, f"{type(failure).__name__}: {failure}"])
+
+
+def run(seeds):
+    """Check some schedules. Gives the count of each status, and the seeds that failed."""
+    statuses, failed = Counter(), []
+    for seed in seeds:
+        try:
+            trace = Schedule.numbered(seed).check()
+        except Exception:
+            failed.append(seed)
+        else:
+            statuses.update(result.status.value for result in trace.results())
+    return statuses, failed
+
+
+def explain(seed):
+    return f"Schedule {seed}\n{Schedule.numbered(seed).shrunk().report()}"
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description="Check the promises under random schedules.")
+    parser.add_argument("--count", type=int, default=10_000)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--seed", type=int, default=0, help="the number of the first schedule")
+    parser.add_argument("--show", type=int, default=3, help="how many failures to explain")
+    args = parser.parse_args(argv)
+    seeds = range(args.seed, args.seed + args.count)
+    statuses, failed, began = Counter(), [], time.perf_counter()
+    batches = [seeds[i : i + 500] for i in range(0, len(seeds), 500)]
+    with ProcessPoolExecutor(args.jobs) as pool:
+        for counts, failures in (pool.map if args.jobs > 1 else map)(run, batches):
+            statuses += counts
+            failed += failures
+    seconds = time.perf_counter() - began
+    for seed in failed[: args.show]:
+        print(explain(seed), end="\n\n")
+    print(f"{args.count:,} schedules, {statuses.total():,} calls, {seconds:.0f} s")
+    print(", ".join(f"{status} {count:,}" for status, count in statuses.most_common()))
+    print(f"{len(failed):,} failed", *failed[:50])
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

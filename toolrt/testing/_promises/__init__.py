@@ -1,0 +1,22 @@
+"""Judges a simulation's log against the seven promises.
+
+The checks restate the rules from the documentation, and share no code with the runtime. Where the
+log leaves two readings, such as a thread that has returned unknown to the loop, both are allowed.
+"""
+
+from collections.abc import Iterator
+
+from toolrt.testing._promises import answers, arguments, duplicates, limits, stops, truth
+from toolrt.testing._promises.facts import Facts, Fault
+from toolrt.testing._records import Log
+
+
+def broken_promises(log: Log) -> Iterator[Fault]:
+    yield from log.faults
+    if unended := [call for call in log.calls if len(call.finals) != 1]:
+        for call in unended:  # The other checks need each call's one result.
+            yield 1, f"{call} has {len(call.finals)} final results."
+        return
+    facts = Facts(log)
+    for part in (answers, truth, stops, duplicates, limits, arguments):
+        yield from part.check(facts)

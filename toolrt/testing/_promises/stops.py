@@ -1,0 +1,128 @@
+"""A call is stopped if, and only if, something with the right to do so asked for it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from toolrt import NotCancellableError, Status
+from toolrt.testing._promises.facts import SLACK, STOPPED, Facts, Fault, duplicates, status
+from toolrt.testing._records import NEVER, CallRecord, Moment, Request
+
+
+class Cause(NamedTuple):
+    """A reason to stop a call. If `sure`, the runtime has no excuse for ignoring it."""
+
+    status: Status
+    at: Moment
+    sure: bool
+    what: str
+
+
+def check(facts: Facts) -> Iterator[Fault]:
+    for call in facts.admitted:
+        causes = list(_causes(facts, call))
+        yield from _needless(facts, call, causes)
+        for cause in causes:
+            if cause.sure and cause.at < call.ended and _ignored(call, cause.at):
+                yield 4 if cause.status is Status.REPLACED else 3, f"{call} ignored {cause.what}."
+        yield from _cleanup(facts, call, causes)
+    for request in facts.log.requests:
+        if request.kind == "cancel" and request.done is not NEVER:
+            yield from _cancel(facts, request)
+
+
+def _causes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
+    for cause in _wishes(facts, call):
+        if call.arrived < cause.at and cause.at.time <= call.finished.time:
+            if cause.what == "a cancel" and cause.at < call.started:
+                yield cause
+            elif call.cancellable and cause.at < call.committed:
+                yield cause._replace(sure=cause.sure and cause.at < call.committing)
+    # A timer has no place in the order, so it is sure only of a body that outlasts its instant.
+    timers = [(Status.CANCELLED, facts.forced_at(call), "a forced close")]
+    if call.cancellable and facts.deadline(call) <= call.committed.time + SLACK:
+        timers.append((Status.TIMED_OUT, facts.deadline(call), "its timeout"))
+    for reason, time, what in timers:
+        if time <= call.finished.time + SLACK:
+            open_until = (
+                call.ended if reason is Status.CANCELLED else min(call.ended, call.committing)
+            )
+            sure = call.started.time < time + SLACK < open_until.time
+            yield Cause(reason, Moment(call.started.order + 0.5, time), sure, what)
+
+
+def _wishes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
+    """All that would stop the call if it were CANCELLABLE and had not committed."""
+    for request in facts.log.requests:
+        if request.kind == "close":
+            applies = request.opening in (None, call.opening)
+        elif request.opening is None or request.opening.conversation != call.opening.conversation:
+            applies = False
+        elif request.kind == "cancel":
+            applies = request.detail == call.id
+        else:
+            applies = request.detail or request.at < call.backgrounded
+        if applies:
+            # A session that has closed may have been left behind by its conversation.
+            sure = request.kind == "close" or (
+                request.opening is not None and request.at < request.opening.closing
+            )
+            article = "an" if request.kind == "interrupt" else "a"
+            yield Cause(Status.CANCELLED, request.at, sure, f"{article} {request.kind}")
+
+    joiners = {d: len(calls) == 1 for d, calls in facts.originals.items() if call in calls}
+    callers = {call.delivery: True, **joiners}
+    for leaver in callers:
+        if (at := leaver.gave_up) is not NEVER:
+            staying = [sure for d, sure in callers.items() if d.at < at < d.gave_up]
+            if not any(staying):
+                sure = callers[leaver] and not staying
+                yield Cause(Status.CANCELLED, at, sure, "that its caller gave up")
+
+    if call.tool is not None and call.tool.on_duplicate == "replace":
+        for newer in facts.admitted:
+            if (same := duplicates(call, newer)) is not False:
+                yield Cause(Status.REPLACED, newer.arrived, bool(same), f"the newer {newer}")
+
+
+def _needless(facts: Facts, call: CallRecord, causes: list[Cause]) -> Iterator[Fault]:
+    if status(call) in STOPPED:
+        if not any(cause.status is status(call) for cause in causes):
+            yield 3, f"{call} is {status(call)}, but nothing had the right to stop it so."
+    elif not causes and any(span.cancel_requested or span.interrupted for span in call.spans):
+        yield 3, f"{call} was cancelled, but nothing had the right to stop it."
+
+
+def _ignored(call: CallRecord, at: Moment) -> bool:
+    if at < call.started:
+        return status(call) not in STOPPED or call.started is not NEVER
+    return any(span.ended is not NEVER and not span.cancel_requested for span in call.spans)
+
+
+def _cleanup(facts: Facts, call: CallRecord, causes: list[Cause]) -> Iterator[Fault]:
+    if call.spans and causes:
+        asked = min(cause.at.time for cause in causes)
+        for earlier, time in enumerate(call.spans[0].cancels):
+            if time < asked + earlier * facts.grace - SLACK:
+                yield 3, f"{call} was cancelled again during its cleanup, within the grace."
+
+
+def _cancel(facts: Facts, request: Request) -> Iterator[Fault]:
+    assert request.opening is not None
+    if request.opening.closing < request.at or request.caller is not None:
+        return
+    targets = [
+        call
+        for call in facts.admitted
+        if call.id == request.detail
+        and call.opening.conversation == request.opening.conversation
+        and call.arrived < request.at < call.finished
+    ]
+    begun = [call for call in targets if call.started < request.at]
+    said = f"cancel({request.detail!r}) gave {request.outcome!r}"
+    if isinstance(request.outcome, NotCancellableError):
+        if all(call.cancellable and request.at < call.committing for call in begun):
+            yield 3, f"{said}, but the call could be stopped."
+    elif any(request.done < call.finished for call in targets):
+        yield 3, f"{said} while the call was still in flight."
+    elif request.outcome != any(status(call) in STOPPED for call in targets):
+        yield 2, f"{said}, which is not what happened."

@@ -1,0 +1,99 @@
+"""A result says what the body really did."""
+
+from asyncio import CancelledError
+from collections.abc import Iterator
+
+from toolrt import Messages, Status
+from toolrt.testing._promises.facts import (
+    SLACK,
+    STOPPED,
+    Facts,
+    Fault,
+    abandoned,
+    in_reach,
+    same_key,
+)
+from toolrt.testing._records import NEVER, CallRecord
+from toolrt.testing._steps import AnyTool
+
+_NEVER_STARTED = str(Messages.cancelled_waiting), str(Messages.replaced_waiting)
+
+
+def check(facts: Facts) -> Iterator[Fault]:
+    for call in facts.log.calls:
+        if (lie := _lie(facts, call)) is not None:
+            yield 2, f"{call} is {call.finals[0].status}, but {lie}."
+        if call.tool is not None and (call.tool.remember or call.finals[0].reused_from):
+            yield from _memory(facts, call, call.tool)
+
+
+def _lie(facts: Facts, call: CallRecord) -> str | None:
+    final = call.finals[0]
+    if not call.spans:
+        ran = final.status is Status.OK and final.reused_from is None
+        return "it never ran" if ran or final.status is Status.RUNNING else None
+    span = call.spans[0]
+    if final.status in STOPPED and final.content in (
+        t.format(name=call.name) for t in _NEVER_STARTED
+    ):
+        return "it says that it never started, and it did"
+    if abandoned(call):
+        return None if final.status is Status.CANCELLED else "its body had not ended"
+    if span.exception is None:
+        if final.status is not Status.OK or final.reused_from is not None:
+            return "its body returned"
+        return None if final.output is span.output else "its body returned something else"
+    if not (span.cancel_requested and _only_cancels(span.exception)):
+        # A thread cannot know of a stop that is asked for as it ends.
+        late = final.status in STOPPED and _only_cancels(span.exception) and not span.interrupted
+        told = final.status is Status.ERROR and final.exception is span.exception
+        return None if told or late else f"its body raised {span.exception!r}"
+    if final.status not in STOPPED:
+        return "its body was stopped"
+    if len(call.runs) == 1 and call.runs[0].returned and span.cancels[-1:] >= [call.runs[0].end]:
+        cut_short = span.interrupted and span.cancels != call.runs[0].cancels
+        if cut_short and call.finished.time < facts.forced_at(call) - SLACK:
+            return "its body had returned"
+    return None
+
+
+def _only_cancels(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_only_cancels, error.exceptions))
+    return isinstance(error, CancelledError)
+
+
+def _memory(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
+    final = call.finals[0]
+    key = "args" if tool.duplicate_key == "name" else tool.duplicate_key
+    sources = {
+        other: same_key(call, other, key)
+        for other in facts.admitted
+        if other.tool is tool
+        and other.spans
+        and other.spans[0].returned
+        and other.ended < call.finished
+        and other.opening.conversation[0] == call.opening.conversation[0]
+        and in_reach(call, other, tool)
+    }
+    if final.reused_from is not None and not any(
+        same is not False
+        and other.id == final.reused_from
+        and other.spans[0].output is final.output
+        and call.finished.time <= other.ended.time + tool.remember + SLACK
+        for other, same in sources.items()
+    ):
+        yield 6, f"{call} reuses {final.reused_from!r}, which is stale or is not its own repeat."
+    capped = "max_remembered" in facts.log.options or "max_remembered_size" in facts.log.options
+    if call.started is NEVER or capped:
+        return
+    for other, same in sources.items():
+        known = other.finished < call.arrived or other.ended.time < call.started.time
+        fresh = call.started.time < other.ended.time + tool.remember - SLACK
+        if (
+            same
+            and known
+            and fresh
+            and (not abandoned(other) or other.ended.time < call.started.time)
+        ):
+            yield 4, f"{call} ran, although the result of {other} was remembered."

@@ -1,0 +1,62 @@
+"""The Hypothesis strategy over scenarios."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic_core import to_jsonable_python
+
+from toolrt._extras import requires_extra
+from toolrt.testing._schemas import from_parameters
+from toolrt.testing._steps import AnyTool, Scenario, Sessions, Tools, labelled, named
+from toolrt.testing._writer import Writer
+
+with requires_extra("testing"):
+    from hypothesis import strategies as st
+
+T = TypeVar("T")
+
+
+def scenarios(
+    tools: Tools,
+    *,
+    arguments: Mapping[str, st.SearchStrategy[Any]] | None = None,
+    sessions: Sessions = 1,
+    max_steps: int = 16,
+) -> st.SearchStrategy[Scenario]:
+    """Draw timed calls, repeats, redeliveries, malformed calls, cancels, barge-ins and closes.
+
+    Args:
+        arguments: A strategy for some of the tools, by name, that gives a dict, a model or JSON
+            text. The others get arguments from their schemas.
+        sessions: How many, or a mapping from labels to the options of `Runtime.session`.
+        max_steps: The length of the longest scenario.
+    """
+    listed, labels, own = named(tools), labelled(sessions), dict(arguments or {})
+    names = [tool.name for tool in listed]
+    if not listed or own.keys() - names:
+        raise ValueError(f"scenarios needs tools, and `arguments` may name only those: {names}")
+    strategies = {
+        tool.name: own[tool.name] if tool.name in own else from_parameters(tool) for tool in listed
+    }
+
+    @st.composite
+    def scenario(draw: st.DrawFn) -> Scenario:
+        def pick(options: Sequence[T]) -> T:
+            return options[draw(st.sampled_from(range(len(options))))]
+
+        def fresh(tool: AnyTool, earlier: Any) -> Any:
+            drawn = to_jsonable_python(draw(strategies[tool.name]), by_alias=True)
+            if earlier and tool.name not in own:  # Near repeats, such as one seat for two people.
+                drawn |= {key: earlier[key] for key in earlier if pick((True, False))}
+            return drawn
+
+        writer = Writer(pick, fresh, listed, list(labels))
+        step = st.builds(writer.step)  # One span for each, so that shrinking can delete it whole.
+        # Left alone, Hypothesis makes most lists too short for a race.
+        shortest = min(pick((1, 4, 6, 8)), max_steps)
+        steps = draw(st.lists(step, min_size=shortest, max_size=max_steps))
+        return Scenario(listed, steps, sessions=labels)
+
+    return scenario()

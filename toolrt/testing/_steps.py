@@ -1,0 +1,181 @@
+"""A scenario as plain data. Its `repr` is the Python that builds it."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from typing import Any, Literal, TypeAlias
+
+from toolrt import Tool
+
+AnyTool: TypeAlias = Tool[Any, Any, Any]
+Tools: TypeAlias = Iterable[AnyTool] | Mapping[str, AnyTool]
+Sessions: TypeAlias = int | Mapping[str, Mapping[str, Any]]
+
+FIRST = "s1"
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    """One thing that a host does. Steps with no pause between them share a turn of the loop."""
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{field.name}={value!r}" if field.kw_only else repr(value)
+            for field in sorted(fields(self), key=lambda field: field.name == "session")
+            if (value := getattr(self, field.name)) != field.default or field.default is MISSING
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class InSession(Step):
+    session: str = FIRST
+
+
+@dataclass(frozen=True, repr=False)
+class Call(InSession):
+    """Send one call.
+
+    Attributes:
+        via: `call` awaits `session.call`. The others use `session.submit`, and then await
+            nothing, the handle's `reply`, or its `result`.
+    """
+
+    name: str
+    arguments: Any = None
+    _: KW_ONLY
+    id: str | None = None
+    incomplete: bool = False
+    approved: bool | None = None
+    via: Literal["call", "submit", "reply", "result"] = "call"
+
+
+@dataclass(frozen=True, repr=False)
+class CallAll(InSession):
+    """Send one model turn. Their own `session` and `via` are not used."""
+
+    calls: Sequence[Call]
+
+
+@dataclass(frozen=True, repr=False)
+class Cancel(InSession):
+    """Await `session.cancel(id)`."""
+
+    id: str
+
+
+@dataclass(frozen=True, repr=False)
+class GiveUp(InSession):
+    """Cancel the oldest task that is awaiting a call with this id."""
+
+    id: str
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Interrupt(InSession):
+    """The user barges in."""
+
+    background: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class TakeUpdates(InSession):
+    """Call `session.take_updates()`."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Close(InSession):
+    """Close the session."""
+
+    timeout: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Reopen(InSession):
+    """Open the conversation again, as a client that reconnects. Later steps use this opening."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Shutdown(Step):
+    """Close the runtime."""
+
+    timeout: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Wait(Step):
+    """Let time pass: so many seconds, or else until the next timer is due."""
+
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Tick(Step):
+    """Let the event loop turn, while no time passes."""
+
+    count: int = 1
+
+
+class Scenario:
+    """Some tools, and what a host does with them.
+
+    Args:
+        sessions: How many there are (`s1`, `s2` and so on), or a mapping from their labels to
+            the options of `Runtime.session`. The label is the id, unless the options give one.
+    """
+
+    def __init__(self, tools: Tools, steps: Iterable[Step], *, sessions: Sessions = 1) -> None:
+        self.tools = named(tools)
+        self.steps = list(steps)
+        self.sessions = labelled(sessions)
+        for step in self.steps:
+            if not isinstance(step, Step):
+                raise TypeError(f"A step is a Call, a Wait or the like, not {step!r}")
+            if isinstance(step, InSession) and step.session not in self.sessions:
+                raise ValueError(f"{step!r} needs a session among {list(self.sessions)}")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scenario) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return self._around(f"{step!r}," for step in self.steps)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        for number, line in enumerate(repr(self).split("\n")):
+            if number:
+                printer.break_()
+            printer.text(line)
+
+    def _around(self, lines: Iterable[str]) -> str:
+        tools = ", ".join(_variable(tool.name) for tool in self.tools)
+        counted = self.sessions == labelled(len(self.sessions))
+        sessions = len(self.sessions) if counted else self.sessions
+        end = "])" if sessions == 1 else f"], sessions={sessions!r})"
+        return "\n".join([f"Scenario([{tools}], [", *(f"    {line}" for line in lines), end])
+
+
+def named(tools: Tools) -> list[AnyTool]:
+    """List the tools, giving each anonymous one its key."""
+    pairs = tools.items() if isinstance(tools, Mapping) else [(None, tool) for tool in tools]
+    listed = []
+    for key, tool in pairs:
+        if not isinstance(tool, Tool):
+            raise TypeError(f"A scenario takes tools, not {tool!r}. Of a toolset, pass its tools.")
+        if not (tool.name or key) or (tool.name and key and tool.name != key):
+            raise ValueError(f"Give {tool!r} one name: its own, or its key in a mapping.")
+        listed.append(tool.replace(name=key) if key and not tool.name else tool)
+    return listed
+
+
+def labelled(sessions: Sessions) -> dict[str, Mapping[str, Any]]:
+    if isinstance(sessions, int):
+        sessions = {f"s{number + 1}": {} for number in range(sessions)}
+    if not isinstance(sessions, Mapping) or not sessions:
+        raise ValueError("sessions must be at least 1, or a mapping from labels to options")
+    return dict(sessions)
+
+
+def _variable(name: str) -> str:
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"tools[{name!r}]"

@@ -1,0 +1,154 @@
+"""Wraps tools and middleware, to record what the bodies do."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from contextvars import ContextVar
+from copy import deepcopy
+from functools import partial
+from types import coroutine
+from typing import Any
+
+from toolrt import Middleware, RunContext
+from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Log, Run
+from toolrt.testing._steps import AnyTool
+
+# The call whose body this is, and the watched session that made it.
+running: ContextVar[tuple[CallRecord, Any] | None] = ContextVar("running", default=None)
+
+
+class WatchedContext:
+    """Passes for the `RunContext` that it wraps."""
+
+    __class__ = RunContext  # type: ignore[assignment]
+
+    def __init__(self, ctx: RunContext[Any], log: Log) -> None:
+        current = running.get()
+        assert current is not None, "a body runs in its submitter's context"
+        self._ctx = ctx
+        self._log = log
+        self._record, self.session = current
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+    def commit(self) -> None:
+        before = self._log.now()
+        self._ctx.commit()
+        if self._record.committed is NEVER:
+            self._record.committing, self._record.committed = before, self._log.now()
+
+    async def update(self, value: Any) -> None:
+        record = self._record
+        if record.opening.options.get("background", True) and not self._ctx.cancel_requested:
+            record.backgrounded = min(record.backgrounded, self._log.now())
+        await self._ctx.update(value)
+
+
+def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
+    execute = tool.execute
+
+    def begin(args: Any, ctx: Any) -> tuple[Run, Any]:
+        watched = WatchedContext(ctx, log)
+        run = _begin(args, watched)
+        watched._record.runs.append(run)
+        if outermost:
+            watched._record.spans.append(run)
+        return run, watched
+
+    async def on_loop(args: Any, ctx: Any) -> Any:
+        run, watched = begin(args, ctx)
+        return await _follow(run, watched, partial(execute, args, watched))
+
+    def on_thread(args: Any, ctx: Any) -> Any:
+        run, watched = begin(args, ctx)
+        try:
+            output = execute(args, watched)
+        except BaseException as error:
+            _end(run, watched, None, error)
+            raise
+        if inspect.isawaitable(output):
+            return _follow(run, watched, lambda: output)
+        return _end(run, watched, output, None)
+
+    def needs_approval(args: Any) -> bool:
+        # The one hook that sees the validated arguments of a call that may never start.
+        if log.calls and log.calls[-1].arrived.order == log.order:
+            note_arguments(log.calls[-1], args)
+        needed = tool.needs_approval
+        return needed(args) if callable(needed) else needed
+
+    is_async = any(map(inspect.iscoroutinefunction, (execute, type(execute).__call__)))
+    return tool.replace(execute=on_loop if is_async else on_thread, needs_approval=needs_approval)
+
+
+def watch_middleware(layer: Middleware, log: Log, outermost: bool) -> Middleware:
+    def enter(ctx: Any, args: Any, run: Callable[[Any], Awaitable[Any]]) -> Awaitable[Any]:
+        watched: Any = WatchedContext(ctx, log)
+        if not outermost:
+            return layer(watched, args, run)
+        watched._record.spans.append(span := _begin(args, watched))
+        return _follow(span, watched, partial(layer, watched, args, run))
+
+    return enter
+
+
+def note_arguments(record: CallRecord, args: Any) -> None:
+    if record.arguments is UNSEEN:
+        with suppress(TypeError):  # A validator may make something that cannot be copied.
+            record.arguments = deepcopy(args)
+
+
+def _begin(args: Any, ctx: WatchedContext) -> Run:
+    real = ctx._ctx
+    place = real.session_id, real.tenant
+    return Run(real.name, real.call_id, *place, args, ctx._log.now(), userdata=real.userdata)
+
+
+def _end(run: Run, ctx: WatchedContext, output: Any, error: BaseException | None) -> Any:
+    run.ended, run.cancel_requested = ctx._log.now(), ctx._ctx.cancel_requested
+    run.output, run.exception = output, error
+    return output
+
+
+async def _follow(run: Run, ctx: WatchedContext, body: Callable[[], Awaitable[Any]]) -> Any:
+    task = asyncio.current_task()
+    assert task is not None
+    try:
+        return _end(run, ctx, await _noting_cancels(run, _awaiting(body()), ctx._log), None)
+    except GeneratorExit:  # It never ended, and is being collected.
+        raise
+    except BaseException as error:
+        run.interrupted = isinstance(error, asyncio.CancelledError) and task.cancelling() > 0
+        _end(run, ctx, None, error)
+        raise
+
+
+async def _awaiting(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+@coroutine
+def _noting_cancels(run: Run, body: Any, log: Log) -> Generator[Any, None, Any]:
+    """Await the body, and see each cancel on its way in, where the body cannot swallow it."""
+    resume = partial(body.send, None)
+    while True:
+        try:
+            awaited = resume()
+        except StopIteration as stop:
+            return stop.value
+        try:
+            yield awaited
+        except GeneratorExit:
+            body.close()
+            raise
+        except BaseException as error:
+            # The body's own timeouts cancel it too, but do not sign.
+            if isinstance(error, asyncio.CancelledError) and "toolrt is stopping" in str(error):
+                run.cancels.append(log.now().time)
+            resume = partial(body.throw, error)
+        else:
+            resume = partial(body.send, None)
