@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import sys
 import time
 from collections.abc import AsyncIterable, Callable, Iterable
 from functools import partial
@@ -11,7 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from benchmarks import environment, own_tools, report
-from benchmarks.harness import Bench, load
+from benchmarks.harness import Bench, load, progress
 from benchmarks.peers import version_of
 from benchmarks.results import Curve, Row, Run, Section
 from benchmarks.sections import TITLES
@@ -25,6 +24,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if (args.call and not args.tools) or (args.run_bodies and not args.call):
         parser.error("--call needs --tools, and --run-bodies needs --call")
+    try:
+        if not (args.show and args.no_plots):
+            args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot write to {args.output}: {error.strerror}")
     if args.show:
         run = args.show
         print(report.markdown(run))
@@ -35,7 +39,8 @@ def main(argv: list[str] | None = None) -> None:
             parser.error(str(error))
     if args.compare:
         print(f"\n{report.comparison(run, args.compare)}")
-    _plot(run, args.output)
+    if not args.no_plots:
+        _plot(run, args.output)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--run-bodies", action="store_true", help="with --call: run the real bodies, many times")
     add("--compare", type=_saved, metavar="FILE", help="set the figures beside a saved run's")
     add("--no-peers", action="store_true", help="measure toolrt alone")
+    add("--no-plots", action="store_true", help="write only results.json")
     add("--cpu-time", action="store_true", help="time batches by CPU time, for a busy machine")
     add(
         "--output",
@@ -90,24 +96,23 @@ def _run(args: argparse.Namespace) -> Run:
         plan = [(Section("tools", f"Tools of `{args.tools}`"), measure)]
     else:
         plan = [(Section(name, TITLES[name]), None) for name in args.only or TITLES]
-    args.output.mkdir(parents=True, exist_ok=True)
     run, path = Run(environment.describe(bench)), args.output / "results.json"
     print(report.environment(run), end="\n\n")
     for position, (section, measure) in enumerate(plan, 1):
-        _progress(f"[{position}/{len(plan)}] {section.title}")
+        progress(f"[{position}/{len(plan)}] {section.title}")
         _fill(section, measure or load(f"benchmarks.sections.{section.name}").measure, bench)
         run.sections.append(section)
         run.save(path)  # Now, so that an interrupted run keeps what it has.
         print(report.section(section), end="\n\n", flush=True)
     print(report.summary(run))
-    _progress(f"Wrote {path}, after {sum(s.seconds for s in run.sections):.0f} s")
+    progress(f"Wrote {path}, after {sum(s.seconds for s in run.sections):.0f} s")
     return run
 
 
 def _fill(section: Section, measure: Measure, bench: Bench) -> None:
     def keep(item):
         (section.curves if isinstance(item, Curve) else section.rows).append(item)
-        _progress(f"  {item.name}")
+        progress(f"  {item.name}")
 
     async def keep_all():
         async for item in items:
@@ -126,15 +131,10 @@ def _plot(run: Run, folder: Path) -> None:
     if not any(section.curves or section.name == "dispatch" for section in run.sections):
         return
     if version_of("matplotlib") is None:
-        _progress("No plots: matplotlib is not installed")
+        progress("No plots: matplotlib is not installed")
         return
-    folder.mkdir(parents=True, exist_ok=True)
     for path in load("benchmarks.plots").draw(run, folder):
-        _progress(f"Wrote {path}")
-
-
-def _progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+        progress(f"Wrote {path}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ def summary(run: Run) -> str:
             missed += verdict.startswith("MISSED")
             if verdict not in ("", "met"):
                 lost.append([row.name, _figure(row, row.value), *line])
-    parts = ["### Summary", f"Targets met: {met} of {met + missed}."]
+    count = f"Targets met: {met} of {met + missed}." if met or missed else "No row has a target."
+    parts = ["### Summary", count]
     if lost:
         parts += ["Where a target is missed or a peer wins:", table(_HEADER, lost)]
     return "\n\n".join(parts)

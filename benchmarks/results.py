@@ -1,6 +1,5 @@
 """What a run measured, and its JSON form."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -91,11 +90,3 @@ class Run:
     @staticmethod
     def load(path: Path) -> "Run":
         return TypeAdapter(Run).validate_json(path.read_bytes())
-
-
-def ranked(peers: Iterable[Peer], **targets: float) -> list[Peer]:
-    """Sort peers by kind and time, and set each kind's target on its fastest."""
-    peers = sorted(peers, key=lambda peer: (peer.kind != "scheduled", peer.value))
-    for peer in peers:
-        peer.target = targets.pop(peer.kind, None)
-    return peers

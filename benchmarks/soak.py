@@ -11,7 +11,7 @@ from collections import Counter
 from pydantic_core import from_json
 
 from benchmarks import episodes
-from benchmarks.harness import expect, settle
+from benchmarks.harness import expect, progress, settle
 from benchmarks.report import table
 from toolrt import Runtime
 
@@ -57,7 +57,7 @@ async def soak(calls: int, sessions: int) -> list[str]:
             await settle()
             gc.collect()
             stages.append((end, made, sys.getallocatedblocks(), _peak_megabytes()))
-            print(f"{end:,} sessions, {made:,} calls", file=sys.stderr)
+            progress(f"{end:,} sessions, {made:,} calls")
         stats = runtime.stats().values()
     statuses = sum((tool.by_status for tool in stats), Counter())
     expect("calls that ended", statuses.total(), made)

@@ -11,7 +11,7 @@ from importlib import metadata
 from typing import Any
 
 from benchmarks.harness import Bench, load
-from benchmarks.results import Peer, ranked
+from benchmarks.results import Peer
 from benchmarks.work import Body, Dispatch
 
 # Set before any peer is imported, and inherited by the processes that a section starts.
@@ -108,5 +108,5 @@ async def opened(
 
 def peers_of(figures: Mapping[Engine, float], **targets: float) -> list[Peer]:
     """Give the peers' figures, with a target for the fastest of each kind named."""
-    peers = (Peer(e.name, value, e.kind) for e, value in figures.items() if e in PEERS)
-    return ranked(peers, **targets)
+    engines = sorted(figures.keys() & PEERS, key=lambda e: (e.kind != "scheduled", figures[e]))
+    return [Peer(e.name, figures[e], e.kind, targets.pop(e.kind, None)) for e in engines]

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, progress
 from benchmarks.openloop import P99_LIMIT_MS, Search, Setup, bears, sweep
 from benchmarks.peers import LIVEKIT, PEERS, TOOLRT, has, installed, peers_of
 from benchmarks.results import Curve, Peer, Row
@@ -20,6 +20,7 @@ def measure(bench: Bench):
     points = {setup: [] for setup in searches}
     sweeps = {setup: sweep(setup, search) for setup, search in searches.items()}
     while sweeps:
+        progress(f"  The next rate, for {len(sweeps)} of {len(searches)} curves")
         for setup in list(sweeps):
             if (point := next(sweeps[setup], None)) is None:
                 del sweeps[setup]

@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 from benchmarks.harness import Bench, medians
 from benchmarks.peers import has
-from benchmarks.results import Peer, Row, ranked
+from benchmarks.results import Peer, Row
 from benchmarks.work import NAME
 
 _SCRIPT = '''
@@ -38,16 +39,19 @@ _PEERS = {
 async def measure(bench: Bench):
     names = bench.size(["mcp"], ["mcp"], list(_PEERS))
     lines = {"toolrt": _OURS} | {name: _PEERS[name] for name in names if has(bench, name)}
-    trials = {name: partial(_milliseconds, line) for name, line in lines.items()}
-    await medians(trials, rounds=1)  # Writes the bytecode caches.
-    times = await medians(trials, rounds=bench.size(1, 1, 3))
+    with tempfile.TemporaryDirectory() as cache:
+        # An installed package has its bytecode, so the first round writes everyone's.
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        trials = {name: partial(_milliseconds, line, env) for name, line in lines.items()}
+        await medians(trials, rounds=1)
+        times = await medians(trials, rounds=bench.size(1, 3, 5))
     ours = times.pop("toolrt")
-    peers = ranked((Peer(*item) for item in times.items()), **{"": 4})
+    peers = sorted((Peer(*item) for item in times.items()), key=lambda peer: peer.value)
+    for lightest in peers[:1]:
+        lightest.target = 4
     yield Row("Import, and define one tool", "ms", ours, peers)
 
 
-async def _milliseconds(define):
+async def _milliseconds(define, env):
     script = _SCRIPT.format(define=define, name=NAME)
-    # An installed package has its bytecode, so a checkout must be allowed to write its own.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     return float(subprocess.check_output([sys.executable, "-c", script], env=env)) * 1e3
