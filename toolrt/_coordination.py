@@ -1,46 +1,237 @@
-"""The seam through which a coordinator makes the policies hold across processes."""
+"""The engine's side of `toolrt.coordination`.
+
+A coordinated call is admitted as WAITING with one hold and no lane. The coordinator applies the
+policy, and lifts the hold.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from toolrt._call import Call, Key
-from toolrt._results.result import ToolResult
+from toolrt import _log
+from toolrt._arguments import identity
+from toolrt._call import ENDED, RUNNING, WAITING, Call, Key
+from toolrt._errors import CancelUnknownError
+from toolrt._names import portable_name
+from toolrt._results.result import Status, ToolResult
+from toolrt._run.outcomes import about
+from toolrt.coordination import Coordinator, Verdict, decide
 
 if TYPE_CHECKING:
     from toolrt._engine import Engine
     from toolrt._session.opener import Opener
 
+__all__ = ["CallClaim", "Coordinator", "Remote"]
 
-class Coordinator(Protocol):
-    """What a runtime needs from a store that its workers share."""
-
-
-class Claim(Protocol):
-    fence: int | None
-
-    def replied(self, result: ToolResult) -> None:
-        """The call has a reply that is not final."""
-
-    def release(self, result: ToolResult) -> bool:
-        """The call has ended. True defers its result until the claim calls `conclude` again."""
+_WAITS = (Verdict.WAIT, Verdict.REPLACE)
 
 
 class Remote:
-    """The engine's side of a coordinator."""
+    """What the engine calls when it has a coordinator."""
 
     def __init__(self, engine: Engine, coordinator: Coordinator) -> None:
-        raise NotImplementedError
+        self._engine = engine
+        self._coordinator = coordinator
+        self._started = False
+        self._newest: dict[Key, CallClaim] = {}  # The end of each key's chain of claims.
 
     async def start(self) -> None:
-        """Called once the task group is up, before any call."""
+        await self._coordinator.start(self._engine.runner.serve)
+        self._started = True
 
     async def aclose(self) -> None:
-        """Called once every session has drained."""
+        if self._started:
+            self._started = False
+            await self._coordinator.aclose()
 
     def claim(self, call: Call, lane: Key | None, memo: Key | None, confirmed: bool) -> None:
-        """The call is WAITING with one hold, which this lifts if the call may run."""
+        claim = call.claim = CallClaim(call, lane, memo, confirmed, self._newest)
+        if claim.would_deadlock():
+            claim.unlink()
+            call.claim = None
+            self._engine.end(call, self._engine.outcomes.refused(call, Verdict.DEADLOCK))
+        else:
+            claim.changed = self._coordinator.claim(claim)
 
-    async def cancel(self, opener: Opener, call_id: str) -> bool:
-        """Cancel the id's calls on other workers."""
-        raise NotImplementedError
+    async def cancel(self, opener: Opener, call_id: str, found: bool) -> bool:
+        """Cancel the id's calls on other workers. `found` says that this worker had one too."""
+        try:
+            return await self._coordinator.cancel(*opener.conversation.key, call_id)
+        except CancelUnknownError:
+            if not found:
+                raise
+            return False  # This worker has acknowledged, so its own answer stands.
+
+
+class CallClaim:
+    """A `toolrt.coordination.Claim`, which says what each public member means."""
+
+    changed: Callable[[], None]
+
+    def __init__(
+        self,
+        call: Call,
+        key: Key | None,
+        memo: Key | None,
+        confirmed: bool,
+        newest: dict[Key, CallClaim],
+    ) -> None:
+        self.tenant, self.session_id = call.opener.conversation.key
+        self.call_id = call.id
+        self.request = f"{portable_name(call.name)} {identity(call.text)}"
+        self.policy: str = call.tool.on_duplicate
+        self.confirmed = confirmed
+        self.key = key
+        self.memo = memo
+        self.remember = call.tool.remember
+        self.reply: ToolResult | None = None
+        self.result: ToolResult | None = None
+        self.fence: int | None = None
+        self.following = False
+        self._call = call
+        self._engine = call.opener.engine
+        self._granted = False
+        self._released = False
+        # This worker's claims on one key are chained, oldest first, to find deadlocks.
+        self._newest = newest
+        self._before: CallClaim | None = None
+        self._after: CallClaim | None = None
+        if key is not None:
+            self._before = newest.get(key)
+            newest[key] = self
+            if self._before is not None:
+                self._before._after = self
+
+    # For the coordinator
+
+    @property
+    def cancellable(self) -> bool:
+        return self._call.cancellable
+
+    @property
+    def committed(self) -> bool:
+        return self._call.tool._plan.cancellable and not self._call.cancellable
+
+    @property
+    def barred(self) -> bool:
+        return self._call.barrier is not None
+
+    def run(self, fence: int | None) -> None:
+        if self._call.state is WAITING and not self._granted:
+            self._granted = True
+            self.fence = fence
+            # It may yet wait for a limit or a barrier, behind a call that leaves the answer.
+            self._call.memo = self.memo
+            self._engine.scheduler.lift(self._call)
+            self._engine.carry_out()
+
+    def refuse(
+        self, verdict: Verdict, other_id: str | None = None, committed: bool = False
+    ) -> None:
+        self._end(self._engine.outcomes.refused(self._call, verdict, other_id, committed))
+
+    def reuse(self, remembered: ToolResult) -> None:
+        self._call.memo = self.memo
+        own = self._engine.scheduler.recall(self._call)  # Its output has not been through JSON.
+        if own is None or (own.reused_from, own.content) != (
+            remembered.call_id,
+            remembered.content,
+        ):
+            own = replace(
+                remembered, call_id=self.call_id, reused_from=remembered.call_id, first=True
+            )
+        self._end(own)
+
+    def follow(self) -> None:
+        self.following = True
+        self.unlink()
+
+    def relay(self, result: ToolResult) -> None:
+        if result.final:
+            self._end(replace(result, first=True, parent=None))
+        elif self._call.state is WAITING and self._call.reply is None:
+            self._engine.answer(self._call, replace(result, parent=None))
+            self._engine.carry_out()
+
+    def stop(self, reason: Status) -> bool:
+        stopping = self._engine.scheduler.stop(self._call, reason)
+        self._engine.carry_out()
+        return stopping
+
+    def lose(self) -> None:
+        if self._call.state is RUNNING:
+            stopping = self.stop(Status.CANCELLED)
+            _log.error("call lost its lease", None, cancelled=stopping, **about(self._call))
+        elif self.following:
+            self._end(self._unknown())
+        else:
+            self.refuse(Verdict.OVERLOADED)
+
+    def released(self) -> None:
+        if self.result is not None and not self._released:
+            self._released = True
+            if not self._call.concluded:
+                self._engine.conclude(self._call, self.result)
+                self._engine.carry_out()
+
+    # For the engine
+
+    def unbarred(self) -> None:
+        if self.result is None:
+            self.changed()
+
+    def replied(self, result: ToolResult) -> None:
+        """Note a reply that is not final."""
+        self.reply = result
+        self.changed()
+
+    def release(self, result: ToolResult) -> bool:
+        """Note the call's final result. True holds it back, until `released` concludes again."""
+        call = self._call
+        if self._released or call.state is not ENDED:  # An abandoned body keeps its key.
+            return False
+        if self.result is not None:  # A forced close will wait no longer, and the truth is here.
+            self.released()
+            return True
+        self.result = self._unknown() if self.following and call.stop is not None else result
+        self.unlink()
+        self.changed()
+        return True
+
+    def blockers(self) -> Iterator[Call]:
+        """The call on this worker that this one waits for. That one names the next."""
+        if not self._granted and self._before is not None and self._verdict() in _WAITS:
+            yield self._before._call
+
+    def would_deadlock(self) -> bool:
+        call = self._call
+        if call.parent is None or self._before is None:
+            return False
+        return self._engine.scheduler.waits_for(call, call.parent.lineage())
+
+    def unlink(self) -> None:
+        before, after = self._before, self._after
+        self._before = self._after = None
+        if before is not None:
+            before._after = after
+        if after is not None:
+            after._before = before
+        elif self.key is not None and self._newest.get(self.key) is self:
+            if before is None:
+                del self._newest[self.key]
+            else:
+                self._newest[self.key] = before
+
+    def _verdict(self) -> Verdict:
+        assert self._before is not None
+        return decide(self.policy, [self._before], self.confirmed)[0]
+
+    def _unknown(self) -> ToolResult:
+        """For a redelivery that has lost sight of its original, which may well have run."""
+        return self._engine.outcomes.say(self._call, Status.CANCELLED, "outcome_unknown")
+
+    def _end(self, result: ToolResult) -> None:
+        if self._call.state not in (RUNNING, ENDED):
+            self._engine.end(self._call, result)

@@ -1,0 +1,228 @@
+"""The calls in flight under one id of one conversation, and the requests to cancel them.
+
+Every arrival is added, and the order of tickets decides: a call behind another worker's with the
+same request is its redelivery, and a cancel is for the calls ahead of it. A call may leave only
+once its worker has seen everyone behind it, so none of them misses its note.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from toolrt import NotCancellableError, Status, ToolResult
+from toolrt.coordination import Verdict
+from toolrt.redis._format import UNREADABLE, Entry, Note, digest
+from toolrt.redis._members import Canceller, Party
+from toolrt.redis._record import Batch, Change, Reading, Record
+
+if TYPE_CHECKING:
+    from toolrt.redis._shard import Shard
+
+_STOPPED = (Status.CANCELLED, Status.REPLACED, Status.TIMED_OUT)
+
+
+class Ledger(Record[Party | Canceller]):
+    def __init__(self, shard: Shard, key: str) -> None:
+        super().__init__(shard, key)
+        self._arriving: dict[Party | Canceller, Entry] = {}  # Until they are seated and judged.
+        self._originals: dict[Party, Entry] = {}  # What each redelivery follows.
+        self._cancellers: dict[Canceller, None] = {}
+        self._ended: dict[Party, None] = {}
+        self._leaving: list[Party] = []  # Those of them that the last request takes out.
+        self._telling: dict[Party, int] = {}  # The `told` that the last request makes true.
+        self._others: list[Entry] = []  # The other workers' entries.
+
+    def arrive(self, member: Party | Canceller) -> None:
+        about = ("call", digest(member.claim.request)) if isinstance(member, Party) else ("cancel",)
+        self._arriving[member] = Entry(0, "", self.shard.worker, member.serial, *about).stored()
+        self.touch()
+
+    def replied(self) -> None:
+        if self._others:
+            self.touch()
+
+    def depart(self, party: Party) -> None:
+        entry = self._arriving.pop(party, None)
+        if party not in self.seats and party not in self.proposed:
+            self.withdraw(entry)  # A request that failed may have added it.
+        self._originals.pop(party, None)
+        self._ended[party] = None
+        self.touch()
+
+    def dismiss(self, canceller: Canceller) -> None:
+        self._cancellers.pop(canceller, None)
+        self.withdraw(self._arriving.pop(canceller, None))
+        self.withdraw(self.unseat(canceller))
+        self.touch()
+
+    def waiters(self) -> Iterable[Party | Canceller]:
+        return chain(self._arriving, self._ended)
+
+    def failed(self) -> None:
+        for member, entry in self.proposed.items():
+            if member not in self._arriving:
+                self.withdraw(entry)
+        super().failed()
+
+    def _busy(self) -> bool:
+        return bool(self._arriving or self._ended)
+
+    def _plan(self, batch: Batch, change: Change) -> None:
+        self.proposed = {m: entry for m, entry in self._arriving.items() if m not in self.seats}
+        # Never before the lane, or a redelivery would find neither the call nor its result.
+        self._leaving = [
+            party
+            for party in self._ended
+            if party.lane is None or (party.lane in batch.positions and party.lane.frees(party))
+        ]
+        if leave := [self.seats[party].text for party in self._leaving if party in self.seats]:
+            change["leave"] = leave
+            change["leave_if"] = str(self.entries[-1].ticket if self.entries else 0)
+        self._telling = self._untold()
+        if self._others:
+            life = round(self.shard.lease * 1000)
+            for party in {*self._leaving, *self._telling} & self.seats.keys():
+                note = batch.slot(self._note_key(self.seats[party])), self._note(party), life
+                change.setdefault("set", []).append(note)
+        for entry in chain(self._originals.values(), *(c.targets for c in self._cancellers)):
+            self.values[self._note_key(entry)] = None
+
+    def _absorb(self, reading: Reading, added: Mapping[Party | Canceller, Entry]) -> None:
+        self._others = [entry for entry in self.entries if entry.worker != self.shard.worker]
+        for party, ticket in self._telling.items():
+            party.told = ticket
+        if reading.get("left", True):
+            for party in self._leaving:
+                self._ended.pop(party, None)
+                self.unseat(party)
+        else:
+            self._leaving = []
+        for member in added:
+            if isinstance(member, Canceller) and member.lost:
+                self.dismiss(member)
+
+    def react(self, reading: Reading) -> None:
+        left, self._leaving = self._leaving, []
+        for party in left:
+            party.claim.released()
+        super().react(reading)
+
+    def _react(self) -> None:
+        if self._originals or self._cancellers:
+            self._listen()
+        for member in [member for member in self._arriving if member in self.seats]:
+            if self._arriving.pop(member, None) is not None:
+                self._judge(member)
+        if self._others:
+            self._obey()
+        if self._arriving or self._untold() or any(party.lane is None for party in self._ended):
+            self.touch()
+
+    def _judge(self, member: Party | Canceller) -> None:
+        seat = self.seats[member]
+        ahead = [entry for entry in self._others if entry.ticket < seat.ticket]
+        unreadable = any(entry.kind == UNREADABLE for entry in ahead)
+        originals: dict[str, Entry] = {}
+        if ahead:
+            for entry in self.entries:
+                if entry.kind == "call" and entry.ticket < seat.ticket:
+                    originals.setdefault(entry.subject, entry)
+            originals = {s: entry for s, entry in originals.items() if entry.worker != seat.worker}
+
+        if isinstance(member, Canceller):
+            member.targets = list(originals.values())
+            self._cancellers[member] = None
+            if unreadable:
+                member.doubt()
+            self._report(member)
+        elif unreadable:
+            member.claim.refuse(Verdict.OVERLOADED)
+        elif seat.subject in originals:
+            self._originals[member] = originals[seat.subject]
+            member.claim.follow()
+            if member.lane is not None:
+                member.lane.depart(member)
+        else:
+            member.original = True
+            if member.lane is None:
+                member.ran = True
+                member.claim.run(None)
+            else:
+                member.lane.consider(member)
+
+    def _obey(self) -> None:
+        """Stop our calls that another worker has asked to cancel."""
+        newest = max((entry.ticket for entry in self._others if entry.kind == "cancel"), default=0)
+        for party, entry in list(self.seats.items()):
+            if isinstance(party, Party) and party.original and entry.ticket < newest:  # noqa: SIM102
+                if not party.claim.stop(Status.CANCELLED):
+                    self.refuse_stop(party, party.claim)
+
+    def _listen(self) -> None:
+        """Pass on what the calls that we wait for have left."""
+        for party, original in list(self._originals.items()):
+            for result in self._note_of(original).results:
+                party.claim.relay(result)
+            if party.claim.result is None and self._current(original) is None:
+                party.claim.lose()
+        for canceller in list(self._cancellers):
+            self._report(canceller)
+
+    def _report(self, canceller: Canceller) -> None:
+        targets, canceller.targets = canceller.targets, []
+        for target in targets:
+            entry = self._current(target)
+            if entry is None:
+                status = self._note_of(target).status
+                canceller.stopped |= status in _STOPPED
+                if status is None:
+                    canceller.doubt()
+            elif entry.cancellable:
+                canceller.targets.append(target)
+            else:
+                why = "has committed" if entry.committed else "is not CANCELLABLE"
+                canceller.error = NotCancellableError(
+                    f"Call {canceller.call_id!r} has started on another worker and {why}."
+                )
+        if not canceller.targets:
+            canceller.finish()
+
+    def _untold(self) -> dict[Party, int]:
+        """Our calls in the background whose newest redelivery has not been left the reply."""
+        if not self._others:
+            return {}
+        newest = {entry.subject: entry.ticket for entry in self._others}
+        return {
+            party: newest[entry.subject]
+            for party, entry in self.seats.items()
+            if isinstance(party, Party)
+            and party.claim.reply is not None
+            and newest.get(entry.subject, 0) > max(party.told, entry.ticket)
+        }
+
+    def _note(self, party: Party) -> str:
+        claim = party.claim
+        final = claim.result if party in self._leaving else None
+        results: tuple[ToolResult, ...] = ()
+        if any(entry.subject == self.seats[party].subject for entry in self._others):
+            results = tuple(result for result in (claim.reply, final) if result is not None)
+        return Note(None if final is None else final.status, results).stored()
+
+    def _note_key(self, entry: Entry) -> str:
+        return f"{self.key}:{entry.worker}:{entry.serial}"
+
+    def _note_of(self, entry: Entry) -> Note:
+        return Note.read(self.values.get(self._note_key(entry)))
+
+    def _current(self, entry: Entry) -> Entry | None:
+        return next((other for other in self._others if other.ticket == entry.ticket), None)
+
+    def _forget_lost(self) -> None:
+        for party in list(self._ended):
+            if party.lost and party not in self.proposed:
+                del self._ended[party]
+                self.unseat(party)
+                party.claim.released()
+            party.lost = True

@@ -1,0 +1,237 @@
+"""This worker's view of one record in Redis, and of its own entries there.
+
+Nothing here awaits. A shard takes each record that was touched through the same three steps:
+
+    plan ─▶ (sync.lua) ─▶ absorb ─▶ react
+
+`absorb` only takes note. `react` calls the engine, which may come back in with new calls.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Generic, Protocol, TypedDict, TypeVar
+
+from toolrt.redis._format import Entry
+
+if TYPE_CHECKING:
+    from toolrt.coordination import Claim
+    from toolrt.redis._shard import Shard
+
+# As shares of the lease. A worker gives up early, so that its bodies stop before others start.
+RENEW_AT = 0.25
+GIVE_UP_AT = 0.8
+CHECK_EVERY = 0.1
+
+
+class Change(TypedDict, total=False):
+    """What sync.lua does to one record. A version is the newest ticket that was seen."""
+
+    key: int
+    keep: bool  # Renew the lease, even if nothing is added.
+    anchor: str  # If this ticket or the lease has gone, report a loss and add nothing.
+    remove: list[str]
+    put: list[tuple[str, str]]  # Entries that have their tickets already.
+    set: list[tuple[int, str, int]]  # Other keys, with their values and milliseconds to live.
+    limit: int  # Read no more entries than this.
+    leave: list[str]
+    leave_if: str  # A version.
+    get: list[int]
+    add: list[str]
+    add_if: str  # A version.
+    absent: list[int]  # Add only if these, of `get`, do not exist.
+    alone: list[int]  # Add only if no other worker is in these records of the batch.
+
+
+class Reading(TypedDict, total=False):
+    """What sync.lua found."""
+
+    lost: bool
+    left: bool
+    entries: list[str]  # Text and ticket in turn, before `leave` and `add`.
+    values: list[str | bool]
+    tickets: list[str]  # Set if `add` was allowed.
+    expiry: int  # Milliseconds until another worker's lease runs out.
+
+
+class Member(Protocol):
+    """The owner of an entry."""
+
+    serial: int
+    lost: bool
+
+    def stall(self) -> None:
+        """Redis has kept it waiting for one more step."""
+
+    def lose(self) -> None:
+        """Its entry can no longer be relied on."""
+
+
+M = TypeVar("M", bound=Member)
+
+
+class Record(ABC, Generic[M]):
+    def __init__(self, shard: Shard, key: str) -> None:
+        self.shard = shard
+        self.key = key
+        self.entries: list[Entry] = []  # As last read, oldest first.
+        self.seats: dict[M, Entry] = {}  # Ours that Redis has confirmed, oldest first.
+        self.proposed: dict[M, Entry] = {}  # Ours that the request in flight may add.
+        self.values: dict[str, str | None] = {}  # The other keys that were read with it.
+        self._serials: dict[int, M] = {}  # Of the seats.
+        self._stale: set[str] = set()  # To remove, until Redis confirms that.
+        self._unsaved: set[M] = set()  # Seats to write again, likewise.
+        self._saving: dict[M, Entry] = {}
+        self._renewed = shard.loop.time()  # When the last request that succeeded was sent.
+        self._due = self._renewed + shard.lease * RENEW_AT
+
+    @property
+    def idle(self) -> bool:
+        return not (self.seats or self.proposed or self._stale or self._busy())
+
+    def touch(self) -> None:
+        self.shard.schedule(self)
+
+    def plan(self, batch: Batch) -> Change:
+        change = Change(key=batch.slot(self.key))
+        self.values = {}
+        self._plan(batch, change)
+        change["keep"] = len(self.seats) > len(change.get("leave", ()))
+        for member in reversed(self.seats):
+            if member not in self._unsaved:
+                change["anchor"] = str(self.seats[member].ticket)
+                break
+        if self._stale:
+            change["remove"] = list(self._stale)
+        if self._unsaved:
+            self._saving = {member: self.seats[member] for member in self._unsaved}
+            change["put"] = [(str(entry.ticket), entry.text) for entry in self._saving.values()]
+        if self.proposed:
+            change["add"] = [entry.text for entry in self.proposed.values()]
+        if self.values:
+            change["get"] = list(map(batch.slot, self.values))
+        return change
+
+    def failed(self) -> None:
+        """The request had no answer, so it may or may not have been applied."""
+        self.proposed = {}
+        self.touch()
+
+    def absorb(self, change: Change, reading: Reading, sent: float) -> None:
+        self._stale.difference_update(change.get("remove", ()))
+        for key, value in zip(self.values, reading.get("values", ()), strict=True):
+            self.values[key] = value if isinstance(value, str) else None
+        if not reading.get("lost"):
+            self._renewed = sent
+            if self._saving:
+                self._unsaved -= {m for m, e in self._saving.items() if self.seats.get(m) is e}
+        self._saving = {}
+        self._due = sent + self.shard.lease * RENEW_AT
+        if "expiry" in reading:  # No message says that a worker has died.
+            self._due = min(self._due, sent + reading["expiry"] / 1000)
+
+        added = {}
+        for (member, entry), ticket in zip(
+            self.proposed.items(), reading.get("tickets", ()), strict=False
+        ):
+            added[member] = self.seats[member] = Entry(int(float(ticket)), *entry[1:])
+            self._serials[member.serial] = member
+        self.proposed = {}
+        self.entries = list(added.values())
+        if "entries" in reading:
+            self.entries = sorted({*self._read(reading["entries"]), *self.entries})
+        self._absorb(reading, added)
+
+    def react(self, reading: Reading) -> None:
+        if reading.get("lost"):
+            self._lose()
+        elif not self._lapsed(self.shard.loop.time()):  # The worker may have been paused.
+            self._react()
+        if self._stale or self._unsaved:
+            self.touch()
+
+    def check(self, now: float) -> None:
+        """Renew the lease if that is due, or give it up."""
+        if not self._lapsed(now) and now >= self._due:
+            self.shard.schedule(self, urgent=True)
+
+    def unseat(self, member: M) -> Entry | None:
+        self._unsaved.discard(member)
+        self._serials.pop(member.serial, None)
+        return self.seats.pop(member, None)
+
+    def withdraw(self, entry: Entry | None) -> None:
+        """Have an entry removed, whether or not Redis has it."""
+        if entry is not None:
+            self._stale.add(entry.text)
+
+    def refuse_stop(self, member: M, claim: Claim) -> None:
+        """Tell the other workers that a call has to be left to finish."""
+        entry = self.seats.get(member)
+        if entry is not None and entry.cancellable:
+            self.withdraw(entry)
+            firm = entry._replace(cancellable=False, committed=claim.committed)
+            self.seats[member] = firm.stored()
+            self._unsaved.add(member)
+
+    def _read(self, flat: list[str]) -> Iterable[Entry]:
+        ours = self.shard.worker
+        for text, ticket in zip(flat[::2], flat[1::2], strict=True):
+            entry = Entry.read(text, int(float(ticket)))
+            if entry.worker == ours:
+                member = self._serials.get(entry.serial)
+                # A failover can bring back what was removed, and our lease would keep it alive.
+                if member is None or self.seats[member].text != text:
+                    self.withdraw(entry)
+                    if member is None:
+                        continue
+            yield entry
+
+    def _lapsed(self, now: float) -> bool:
+        if now - self._renewed < self.shard.lease * GIVE_UP_AT:
+            return False
+        self._renewed = now
+        self._stale.clear()  # They expire with the lease, and must not pile up in an outage.
+        self._forget_lost()
+        self._lose()
+        return True
+
+    def _lose(self) -> None:
+        # What has to run on is written again, so that it holds its key once Redis is back.
+        self._unsaved.update(self.seats)
+        for member in list(self.seats):
+            member.lose()
+        self.touch()
+
+    @abstractmethod
+    def waiters(self) -> Iterable[Member]:
+        """The members that wait for Redis, and not for another call."""
+
+    @abstractmethod
+    def _busy(self) -> bool: ...
+
+    @abstractmethod
+    def _plan(self, batch: Batch, change: Change) -> None:
+        """Fill in `proposed`, the keys of `values`, and what is particular in the change."""
+
+    @abstractmethod
+    def _absorb(self, reading: Reading, added: Mapping[M, Entry]) -> None: ...
+
+    @abstractmethod
+    def _react(self) -> None: ...
+
+    @abstractmethod
+    def _forget_lost(self) -> None:
+        """Stop trying to report the calls that have ended and whose lease was lost before."""
+
+
+class Batch:
+    """The records and keys of one request. Lua counts from 1."""
+
+    def __init__(self, records: Iterable[object], keys: Iterable[str]) -> None:
+        self.positions = {record: position for position, record in enumerate(records, 1)}
+        self.keys = {key: slot for slot, key in enumerate(keys, 1)}
+
+    def slot(self, key: str) -> int:
+        return self.keys.setdefault(key, len(self.keys) + 1)

@@ -1,0 +1,191 @@
+"""The records that share one hash tag, and the task that syncs them.
+
+One request is in flight at a time. That keeps a worker's writes in order, and whatever is touched
+meanwhile goes into the next one: under load, many calls share a round trip.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections import OrderedDict
+from typing import Any, TypeVar
+
+from toolrt import _log
+from toolrt.coordination import Spawn
+from toolrt.redis._format import encode
+from toolrt.redis._lane import Lane
+from toolrt.redis._link import Link
+from toolrt.redis._members import STEPS_TO_TIMEOUT
+from toolrt.redis._record import CHECK_EVERY, Batch, Change, Reading, Record
+
+_MAX_BATCH = 256  # Records in a request. Redis serves nobody else while the script runs.
+
+R = TypeVar("R", bound=Record[Any])
+
+
+class Shard:
+    def __init__(
+        self, link: Link, spawn: Spawn, prefix: str, tag: int, lease: float, timeout: float
+    ) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.worker = link.worker
+        self.prefix = f"{prefix}:{{{tag}}}:"
+        self.lease = lease
+        self.records: dict[str, Record[Any]] = {}  # Every one that is not idle.
+        self._link = link
+        self._spawn = spawn
+        self._own_keys = f"{self.prefix}clock", f"{self.prefix}sequence:{self.worker}"
+        self._sequence = 0
+        self._touched: OrderedDict[Record[Any], None] = OrderedDict()
+        self._sending: list[Record[Any]] = []
+        self._pumping: asyncio.Event | None = None  # Set as the task ends.
+        self._closed = False
+        self._checker: asyncio.TimerHandle | None = None
+        self._step = timeout / STEPS_TO_TIMEOUT
+        self._stepper: asyncio.TimerHandle | None = None
+        self._answered = False  # Since the last step.
+        self._failing = False
+        self._request: asyncio.Timeout | None = None
+        self._request_stalls = 0
+
+    def record(self, kind: type[R], name: str) -> R:
+        key = self.prefix + name
+        record = self.records.get(key)
+        if not isinstance(record, kind):
+            record = self.records[key] = kind(self, key)
+            if self._checker is None:
+                self._checker = self.loop.call_later(self.lease * CHECK_EVERY, self._check)
+        return record
+
+    def schedule(self, record: Record[Any], urgent: bool = False) -> None:
+        if self._closed or self.records.get(record.key) is not record:
+            return
+        self._touched[record] = None
+        if urgent:  # A lease must not run out behind a flood of arrivals.
+            self._touched.move_to_end(record, last=False)
+        if self._pumping is None:
+            self._pumping = asyncio.Event()
+            self._spawn("toolrt redis", self._pump)
+
+    async def flush(self) -> None:
+        """Wait for what is on its way. Once the link is closing, a failure is not tried again."""
+        if self._pumping is not None:
+            await self._pumping.wait()
+
+    def close(self) -> None:
+        """Stop renewing. What is left in Redis goes with the lease."""
+        self._closed = True
+        self._touched.clear()
+        if self._checker is not None:
+            self._checker.cancel()
+
+    async def _pump(self) -> None:
+        self._answered = False
+        self._stepper = self.loop.call_later(self._step, self._take_step)
+        try:
+            if self.loop.get_task_factory() is not None:  # If eager, we are inside `schedule`.
+                await asyncio.sleep(0)
+            while self._touched:
+                try:
+                    if not await self._sync():
+                        if self._link.closing:
+                            return
+                        await asyncio.sleep(self._step)
+                except asyncio.CancelledError:
+                    # `asyncio.run` cancels every task on its way out, and the drain needs this one.
+                    if self._link.closing:
+                        raise
+        finally:
+            self._stepper.cancel()
+            assert self._pumping is not None
+            self._pumping.set()
+            self._pumping = None
+
+    async def _sync(self) -> bool:
+        records = self._sending = self._take_touched()
+        if not records:
+            return True
+        batch = Batch(records, self._own_keys)
+        changes = [record.plan(batch) for record in records]
+        sent = self.loop.time()
+        try:
+            readings = await self._send(batch, changes)
+        except BaseException as error:
+            for record in records:
+                record.failed()
+            if not isinstance(error, Exception):
+                raise
+            if not self._failing:
+                self._failing = True
+                _log.error("Redis failed, so calls that need it are refused", None, why=repr(error))
+            return False
+        finally:
+            self._sending = []
+        self._answered = True
+        if self._failing:
+            self._failing = False
+            _log.warning("Redis is back")
+        for record, change, reading in zip(records, changes, readings, strict=True):
+            record.absorb(change, reading, sent)
+        for record, reading in zip(records, readings, strict=True):
+            record.react(reading)
+        for record in records:
+            self._drop_if_idle(record)
+        return True
+
+    def _take_touched(self) -> list[Record[Any]]:
+        """Give the next batch, ledgers first: a lane's conditions refer to them."""
+        records: list[Record[Any]] = []
+        while self._touched and len(records) < _MAX_BATCH:
+            record, _ = self._touched.popitem(last=False)
+            if not self._drop_if_idle(record):
+                records.append(record)
+        return sorted(records, key=lambda record: type(record) is Lane)
+
+    def _drop_if_idle(self, record: Record[Any]) -> bool:
+        if not record.idle:
+            return False
+        self._touched.pop(record, None)
+        if self.records.get(record.key) is record:
+            del self.records[record.key]
+        return True
+
+    async def _send(self, batch: Batch, changes: list[Change]) -> list[Reading]:
+        self._sequence += 1
+        request = {
+            "worker": self.worker,
+            "sequence": self._sequence,
+            "lease": round(self.lease * 1000),
+            "channel": self._link.channels,
+            "changes": changes,
+        }
+        self._request_stalls = 0
+        try:
+            async with asyncio.timeout(None) as self._request:
+                answer = await self._link.sync(batch.keys, encode(request))
+        finally:
+            self._request = None
+        readings: list[Reading] = json.loads(answer)
+        return readings
+
+    def _take_step(self) -> None:
+        """Count a step without an answer against everything that waits for one."""
+        self._stepper = self.loop.call_later(self._step, self._take_step)
+        if self._answered:
+            self._answered = False
+            return
+        self._request_stalls += 1
+        if self._request is not None and self._request_stalls == STEPS_TO_TIMEOUT:
+            self._request.reschedule(self.loop.time())
+        records = [*self._sending, *self._touched]
+        for member in dict.fromkeys(member for record in records for member in record.waiters()):
+            member.stall()
+
+    def _check(self) -> None:
+        now = self.loop.time()
+        for record in list(self.records.values()):
+            record.check(now)
+        self._checker = None
+        if self.records and not self._closed:
+            self._checker = self.loop.call_later(self.lease * CHECK_EVERY, self._check)
