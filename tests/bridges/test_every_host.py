@@ -68,6 +68,14 @@ async def test_a_reject_tool_that_returns_at_once_also_runs_once(serve):
     assert book.calls == ["a"]
 
 
+async def test_calls_are_admitted_in_the_models_order(serve):
+    book = Gate(on_duplicate="queue", is_open=True)
+    host = await serve(book.tool)
+    ids = [f"c{n}" for n in range(50)]
+    await host.ask(*(call("book", id) for id in ids))
+    assert book.calls == ids
+
+
 async def test_a_newer_call_replaces_the_older(serve):
     route = Gate("route", on_duplicate="replace", flags=CANCELLABLE)
     host = await serve(route.tool)

@@ -55,6 +55,21 @@ async def test_an_interruption_spares_a_call_in_the_background(serve):
     await host.until(lambda request: "search got seat 1" in request.text)
 
 
+async def test_an_interruption_spares_calls_that_this_model_did_not_make(serve):
+    search = Gate("search", flags=ToolFlag.CANCELLABLE)
+    host = await serve(search.tool)
+    other = host.session.submit("search", call_id="other")
+    finished = finishing(host.session, "c1")
+    await search.started.wait()
+    search.started.clear()
+    await host.begin(call("search"))
+    await search.started.wait()
+    await host.interrupt()
+    await finished.wait()
+    search.open.set()
+    assert (await other.reply()).status == "ok"
+
+
 async def test_ending_the_conversation_stops_a_cancellable_call(serve):
     search = Gate("search", updates=["looking"], flags=ToolFlag.CANCELLABLE)
     host = await serve(search.tool)

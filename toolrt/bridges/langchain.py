@@ -1,7 +1,7 @@
 """A session's tools in LangChain and LangGraph: `SessionMiddleware`, or `session_tools`."""
 
-from collections.abc import Awaitable, Callable, Container, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Container, Coroutine, Sequence
+from typing import Any, TypeAlias
 
 from toolrt import Session, ToolCall
 from toolrt._extras import requires_extra
@@ -21,6 +21,8 @@ with requires_extra("langchain"):
     from langgraph.types import Command
 
 __all__ = ["SessionMiddleware", "session_tools"]
+
+_Answer: TypeAlias = ToolMessage | Command[Any]
 
 _UNANSWERED = (
     "The run was interrupted before {name} answered. If the call had started, its result "
@@ -64,11 +66,16 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         messages = _answered(request.messages, self._offered)
         return await handler(request.override(tools=[*others, *ours], messages=messages))
 
-    async def awrap_tool_call(
-        self,
-        request: ToolCallRequest,
-        handler: Callable[[ToolCallRequest], Awaitable[ToolMessage | Command[Any]]],
-    ) -> ToolMessage | Command[Any]:
+    def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Answer]]
+    ) -> Coroutine[Any, Any, _Answer]:
+        # Not `async def`: LangChain's tracing wrapper would then visit a thread first, even with
+        # tracing off, and the calls of one turn would reach the session in any order.
+        return self._route(request, handler)
+
+    async def _route(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Answer]]
+    ) -> _Answer:
         name, call_id = request.tool_call["name"], request.tool_call["id"]
         if request.tool is None and name in self._offered:
             request = request.override(tool=self._offered[name])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from toolrt import Session, Status, ToolCall, ToolResult
+from toolrt import CallHandle, Session, Status, ToolCall, ToolResult
 from toolrt._extras import requires_extra
 from toolrt.bridges._inline import inlined_properties
 from toolrt.bridges._relay import Approver, Declared, Relay, results_of, text_of
@@ -55,7 +55,7 @@ class _Bridge:
     def __init__(self, session: Session[Any], approve: Approver | None) -> None:
         self._relay = Relay(session, self._convert)
         self._approve = approve
-        self._unreplied = 0
+        self._unreplied: set[CallHandle] = set()
         self._unfinished = 0
 
         # Pipecat's own interruption and timeout would drop the result of a call that goes on.
@@ -85,7 +85,8 @@ class _Bridge:
 
     async def on_frame(self, llm: LLMService[Any], frame: Frame) -> None:
         if isinstance(frame, InterruptionFrame):
-            self._relay.session.interrupt()
+            for handle in list(self._unreplied):
+                handle.interrupt()
         elif isinstance(frame, LLMContextFrame):
             self._relay.next_turn()
             if self.offer(frame.context):  # A speech-to-speech service has to be told.
@@ -99,20 +100,18 @@ class _Bridge:
     async def _run(self, params: FunctionCallParams) -> None:
         call = ToolCall(params.function_name, params.arguments, params.tool_call_id)
         handle = self._relay.submit(await self._relay.decide(call, self._approve))
-        replied = False
-        self._unreplied += 1
+        self._unreplied.add(handle)
         self._unfinished += 1
         try:
             async with results_of(handle) as results:
                 async for result in results:
-                    self._unreplied -= not replied
-                    replied = True
+                    self._unreplied.discard(handle)
                     await self._deliver(params, result)
         except asyncio.CancelledError:
             handle.interrupt()
             raise
         finally:
-            self._unreplied -= not replied
+            self._unreplied.discard(handle)
             self._unfinished -= 1
 
     async def _deliver(self, params: FunctionCallParams, result: ToolResult) -> None:

@@ -69,11 +69,12 @@ def compact(value):
 
 
 class Pipecat(Host):
-    def __init__(self, session, own_tools=(), llm_options=None, **options):
+    def __init__(self, session, own_tools=(), llm_options=None, attached=True, **options):
         super().__init__(session)
         self.llm = ScriptedLLM(self, **llm_options or {})
         self.context = LLMContext(tools=list(own_tools))
-        attach(session, self.llm, self.context, **options)
+        if attached:
+            attach(session, self.llm, self.context, **options)
         # The default strategies load a model of turn-taking.
         params = LLMUserAggregatorParams(user_turn_strategies=ExternalUserTurnStrategies())
         user, assistant = LLMContextAggregatorPair(self.context, user_params=params)
