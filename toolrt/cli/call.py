@@ -63,7 +63,9 @@ class _Attempt:
             work = asyncio.create_task(self._work())
             await asyncio.wait([work])
             obeying.cancel()
-        return INTERRUPTED if self._interrupted and self._call is None else work.result()
+        if self._interrupted and self._call is None and (work.cancelled() or work.exception()):
+            return INTERRUPTED  # The signal cut the start short.
+        return work.result()
 
     async def _work(self) -> int:
         runtime = self._runtime

@@ -53,6 +53,7 @@ def connection_of(ctx: Context) -> str | None:
 
 
 async def identity_of(ctx: Context, identify: Identify | None) -> Identity:
+    """Its session is None where nothing says which conversation the request is part of."""
     if ctx.request is None:
         return Identity(session=connection_of(ctx))
     token = get_access_token()
@@ -64,6 +65,6 @@ async def identity_of(ctx: Context, identify: Identify | None) -> Identity:
     principal = None if token is None else json.dumps(principal_components(token))
     return Identity(
         tenant=chosen.tenant or principal,
-        session=chosen.session or connection_of(ctx) or new_session_id(),
+        session=chosen.session or connection_of(ctx),
         userdata=chosen.userdata,
     )

@@ -4,6 +4,7 @@ Each request opens a session of its own. Those with one tenant and id are one co
 policies hold between them, and nothing is kept for a client that has no request in flight.
 """
 
+from contextlib import suppress
 from contextvars import ContextVar
 
 import anyio
@@ -11,12 +12,34 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server.context import HandlerResult
 
-from toolrt import CallHandle, ClosedError, Runtime, Session, Status, ToolCall, ToolResult, _log
+from toolrt import (
+    CallHandle,
+    ClosedError,
+    NotCancellableError,
+    Runtime,
+    Session,
+    Status,
+    ToolCall,
+    ToolFlag,
+    ToolResult,
+    _log,
+    portable_name,
+)
 from toolrt.mcp._server import approval, wire
-from toolrt.mcp._server.identity import Context, Identify, has_handshake, identity_of
+from toolrt.mcp._server.identity import (
+    Context,
+    Identify,
+    has_handshake,
+    identity_of,
+    new_session_id,
+)
 from toolrt.mcp._server.life import Life
 from toolrt.mcp._server.progress import ProgressRelay
 
+_IDLE_POLICY = (
+    "a stateless request is a conversation of its own, so it has no duplicates: "
+    "name the session with identify=, or widen duplicate_within"
+)
 _request: ContextVar[Context | None] = ContextVar("toolrt MCP request", default=None)
 
 
@@ -38,6 +61,7 @@ class Service:
         self._identify = identify
         self._max_in_flight = max_in_flight
         self._replies = replies
+        self._checked: set[str] = set()
 
     async def list_tools(self, ctx: Context, params: types.PaginatedRequestParams) -> HandlerResult:
         if params.cursor:
@@ -66,15 +90,28 @@ class Service:
             raise MCPError(types.INVALID_PARAMS, wire.encodable(result.content))
         return wire.answer(result, ctx.protocol_version)
 
-    async def _session(self, ctx: Context) -> Session:
+    async def _session(self, ctx: Context, calling: str | None = None) -> Session:
         who = await identity_of(ctx, self._identify)
-        return self._runtime.session(
-            who.session,
+        session = self._runtime.session(
+            who.session or new_session_id(),
             tenant=who.tenant,
             userdata=self._runtime.userdata if who.userdata is None else who.userdata,
             background=False,
             max_in_flight=self._max_in_flight,
         )
+        if who.session is None and calling is not None and calling not in self._checked:
+            self._warn_of_idle_policy(session, calling)
+        return session
+
+    def _warn_of_idle_policy(self, session: Session, name: str) -> None:
+        """Say once for each tool that its policy cannot see from one request to the next."""
+        for tool in session.tools:
+            if tool.name == name:
+                self._checked.add(name)
+                reach = tool.duplicate_within
+                alone = reach == "session" or (reach == "tenant" and session.tenant is None)
+                if alone and (tool.on_duplicate != "allow" or tool.remember):
+                    _log.warning(_IDLE_POLICY, None, name=name)
 
     async def _run(
         self,
@@ -83,7 +120,7 @@ class Service:
         call_id: str | None,
         approved: bool | None,
     ) -> ToolResult:
-        life, session = self.life, await self._session(ctx)
+        life, session = self.life, await self._session(ctx, params.name)
         await life.open(session)
         outer = _request.set(ctx)
         handle = session.submit(ToolCall(params.name, params.arguments, call_id, approved=approved))
@@ -94,12 +131,12 @@ class Service:
             else:
                 reply = await handle.reply()
         except BaseException:
-            life.spawn(_see_out(life, session, handle))
+            life.spawn(_see_out(life, session, handle, _is_cancellable(session, params.name)))
             raise
         if reply.final:
             await life.close(session)
         else:
-            life.spawn(_see_out(life, session, handle))
+            life.spawn(_see_out(life, session, handle, cancel=False))
         return reply
 
 
@@ -116,11 +153,23 @@ async def _reply_with_progress(ctx: Context, session: Session, handle: CallHandl
         relay.abandon()
 
 
-async def _see_out(life: Life, session: Session, handle: CallHandle) -> None:
-    """End a call whose client has stopped waiting. The close cancels it only if it may."""
-    await life.close(session)
-    await handle.reply()  # Taken, like the result, so that neither piles up in the conversation.
-    result = await handle.result()
+def _is_cancellable(session: Session, name: str) -> bool:
+    wanted = portable_name(name)
+    return any(
+        ToolFlag.CANCELLABLE in t.flags for t in session.tools if portable_name(t.name) == wanted
+    )
+
+
+async def _see_out(life: Life, session: Session, handle: CallHandle, cancel: bool) -> None:
+    """End a call whose client has stopped waiting. Its session stays open for its nested calls."""
+    try:
+        if cancel:
+            with suppress(NotCancellableError):  # It has committed.
+                await session.cancel(handle.call_id)
+        await handle.reply()  # Taken, like the result, so that neither piles up.
+        result = await handle.result()
+    finally:
+        await life.close(session)
     log = _log.info if result.status is Status.CANCELLED else _log.warning
     about = {"name": result.name, "call_id": result.call_id, "status": result.status.value}
     log("result not delivered", None, **about, session_id=session.id, tenant=session.tenant)

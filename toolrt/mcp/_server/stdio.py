@@ -165,12 +165,15 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
 def _parse(line: bytes | bytearray) -> types.JSONRPCMessage:
     if len(line) > MAX_LINE_BYTES:
         raise ValueError("too long")
-    return _MESSAGES.validate_json(line, by_name=False)
+    message = _MESSAGES.validate_json(line, by_name=False)
+    if isinstance(message, types.JSONRPCNotification) and "id" in json.loads(line):
+        raise ValueError("a request with a bad id, which passes for a notification")
+    return message
 
 
 def _refusal(line: bytes | bytearray) -> types.JSONRPCError | None:
     """Answer a line that is no message, under its id if it has one, so that nobody waits."""
-    if not line.strip():
+    if len(line) <= MAX_LINE_BYTES and not line.strip():
         return None
     request_id, code, text = None, types.PARSE_ERROR, "Parse error"
     if len(line) > MAX_LINE_BYTES:

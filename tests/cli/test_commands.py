@@ -1,0 +1,159 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli import sample
+from toolrt import ToolResult, providers
+from toolrt.cli import main
+from toolrt.cli.arguments import PROVIDERS
+
+SAMPLE = "tests.cli.sample"
+TOOLS = f"{SAMPLE}:tools"
+
+
+@pytest.fixture
+def toolrt(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return lambda *argv: (main(argv), *capsys.readouterr())
+
+
+def test_list_gives_a_table(toolrt):
+    assert toolrt("list", f"{SAMPLE}:pair")[1].splitlines() == [
+        "TOOL    PARAMETERS    RULES                             DESCRIPTION",
+        "route   city, tolls?  cancellable, replace, timeout=10  Plan a route.",
+        "refund  -             approval                          -",
+    ]
+
+
+@pytest.mark.parametrize("attribute", ["fail", "mapping", "runtime", "late", "runtime.tools"])
+def test_every_kind_of_target(toolrt, attribute):
+    code, out, _ = toolrt("list", f"{SAMPLE}:{attribute}")
+    assert (code, out.splitlines()[1].split()[0]) == (0, "fail")
+
+
+def test_a_file_is_a_target_and_so_is_a_server(toolrt, tmp_path):
+    file = tmp_path / "served_from_a_file.py"
+    file.write_text(
+        "from tests.cli.sample import fail\nfrom toolrt.mcp import Server\ns = Server([fail])"
+    )
+    assert "fail" in toolrt("list", f"{file}:s")[1]
+
+
+@pytest.mark.parametrize("name", PROVIDERS)
+def test_list_declares_to_a_provider(toolrt, name):
+    _, out, _ = toolrt("list", f"{SAMPLE}:pair", "--format", name.replace("_", "-"), "--strict")
+    assert json.loads(out) == getattr(providers, name).declare(sample.pair, strict=True)
+
+
+def test_every_provider_is_a_format():
+    assert set(PROVIDERS) == {name for name in providers.__all__ if name.islower()}
+
+
+def test_call_keeps_standard_output_for_the_result(toolrt):
+    assert toolrt("call", TOOLS, "route", '{"city": "Tromsø"}') == (
+        0,
+        '{"city":"Tromsø"}\n',
+        "a stray print\nroute: [1/2] roads \\x1b[2J\nroute: nearly\n",
+    )
+
+
+def test_a_terminal_gets_no_control_characters(toolrt, monkeypatch):
+    assert toolrt("call", TOOLS, "refund", "--approve")[1] == "line\n\x1b[31mred\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert toolrt("call", TOOLS, "refund", "--approve")[1] == "line\n\\x1b[31mred\n"
+
+
+def test_call_waits_for_what_a_timeout_cannot_stop(toolrt):
+    code, out, err = toolrt("call", TOOLS, "overrun")
+    assert (code, out) == (0, "late\n")
+    assert "cannot be stopped" in err
+
+
+def test_json_gives_the_whole_result(toolrt):
+    assert ToolResult.from_json(toolrt("call", TOOLS, "photo", "--json")[1]).parts[0].data == b"png"
+    code, out, _ = toolrt("call", TOOLS, "fail", "--json")
+    assert (code, json.loads(out)["status"]) == (1, "error")
+
+
+@pytest.mark.parametrize(
+    ("argv", "code", "words"),
+    [
+        (["call", TOOLS, "fail"], 1, "error: Sold out."),
+        (["call", TOOLS, "hang"], 124, "timed_out: "),
+        (["call", TOOLS, "refund"], 3, "--approve"),
+        (["call", TOOLS, "rout"], 2, "nearest tools are: route"),
+        (["call", TOOLS, "route", "{city: Oslo}"], 2, "Invalid JSON"),
+        (["call", TOOLS, "route", "{}"], 2, "city"),
+        (["call", TOOLS, "route", '{"city": "\udcff"}'], 2, "invalid: "),
+        (["call", f"{SAMPLE}:broken", "x"], 2, "cannot start: ConnectionError: No database."),
+        (["list", f"{SAMPLE}:broken"], 2, "cannot start: ConnectionError: No database."),
+        (["list", SAMPLE], 2, "is not module:attribute"),
+        (["list", "no_such_module:tools"], 2, "No module named 'no_such_module'"),
+        (["list", ".relative:tools"], 2, "cannot import .relative"),
+        (["list", "missing.py:tools"], 2, "there is no file"),
+        (["list", f"{SAMPLE}:toools"], 2, "Did you mean 'tools'?"),
+        (["list", f"{SAMPLE}:asyncio"], 2, "is of type module"),
+        (["list", f"{SAMPLE}:twins"], 2, "Two tools are named 'fail'"),
+        (["list", TOOLS, "--format=openai_chat", "--strict"], 2, "'tag'"),
+        (["list", TOOLS, "--format=openai"], 2, "openai_chat"),
+        (["list", TOOLS, "--strict"], 2, "needs a provider"),
+        (["serve", TOOLS, "--port=1"], 2, "--port needs --http"),
+        (["serve", TOOLS, "--http", "--port=70000"], 2, "invalid port"),
+        (["serve", TOOLS, "--http", "--token-env=TOOLRT_UNSET"], 2, "is not set"),
+        (["serve", f"{SAMPLE}:broken", "--http", "--port=0"], 2, "No database."),
+        ([], 2, "toolrt --help"),
+    ],
+)
+def test_a_failure_is_one_line_and_a_code(toolrt, caplog, argv, code, words):
+    actual, out, err = toolrt(*argv)
+    [line] = err.splitlines()
+    assert (actual, out, caplog.messages) == (code, "", [])
+    assert words in line
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "words"),
+    [
+        ("raises", "\n1 / 0", "ZeroDivisionError: division by zero"),
+        ("misspelt", "\ndef", "SyntaxError"),
+        ("needy", "\nimport no_such_module", "No module named 'no_such_module'"),
+    ],
+)
+def test_a_broken_module_is_blamed_by_line(toolrt, tmp_path, monkeypatch, name, source, words):
+    (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    [line] = toolrt("list", f"{name}:tools")[2].splitlines()
+    assert words in line
+    assert line.endswith(f"{name}.py, line 2)")
+
+
+def test_only_serve_needs_the_mcp_extra():
+    commands = [f"list {TOOLS}", f"call {TOOLS} route -", f"serve {TOOLS}"]
+    script = (
+        "import sys; sys.modules['mcp'] = None; from toolrt.cli import main\n"
+        f"print([main(a.split()) for a in {commands}])"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        input='{"city": "Oslo"}',
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[2],
+    )
+    assert done.stdout.endswith('{"city":"Oslo"}\n[0, 0, 2]\n')
+    assert done.stderr.endswith('pip install ".[mcp]"\n')
+
+
+def test_the_manual_shows_what_is_printed(toolrt, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    page = Path("docs/cli.md").read_text(encoding="utf-8")
+    examples = re.findall(r"\$ toolrt ((?:list|call) .*?)\n(.*?)```", page, re.DOTALL)
+    assert len(examples) == 2
+    for command, shown in examples:
+        _, out, err = toolrt(*shlex.split(command))
+        assert err + out == shown
