@@ -1,0 +1,166 @@
+"""Many workers on one Redis, beside a bare redis-py `Lock`: python -m benchmarks.workers [--quick]
+
+Each call is uncontended, to a `reject` tool that returns at once. The peer acquires a lock on the
+same key, runs the same body and releases the lock, which is the least that excluding a duplicate
+can cost. Ours also validates, registers the call's id, and answers.
+"""
+
+import asyncio
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from tests.redis.servers import CLUSTER, PROGRAM, Server, connect
+from toolrt import Runtime, tool
+from toolrt.redis import RedisCoordinator
+
+PEER = "redis-py Lock"
+CLIENTS = 32  # Calls in flight on each worker, for throughput.
+
+Side = Callable[[int], Awaitable[float]]  # Makes one client's call, and gives its body's start.
+_barrier: Any = None
+
+
+@tool(on_duplicate="reject")
+async def book() -> float:
+    return time.perf_counter()
+
+
+def measure(quick: bool) -> list[dict[str, Any]]:
+    """Give the rows: name, unit, ours, peer and peer_name."""
+    if PROGRAM is None:
+        raise RuntimeError("This benchmark needs redis-server on the PATH.")
+    rounds, seconds = (1, 0.2) if quick else (5, 1.0)
+    rows = []
+
+    def add(name: str, unit: str, figures: dict[str, float]) -> None:
+        rows.append({"name": name, "unit": unit, **figures, "peer_name": PEER})
+
+    with Server() as server:
+        for count in 1, 2, 4:
+            context = multiprocessing.get_context("spawn")
+            with ProcessPoolExecutor(count, context, _share, (context.Barrier(count),)) as pool:
+                for clients in 1, CLIENTS:
+                    runs: dict[str, list[dict[str, float]]] = {"ours": [], "peer": []}
+                    for _ in range(rounds):
+                        for side, figures in runs.items():
+                            figures.append(_run(server, pool, count, side, clients, seconds))
+                    for figure, name, unit in _shown(count, clients):
+                        medians = {s: statistics.median(r[figure] for r in runs[s]) for s in runs}
+                        add(name, unit, medians)
+    return rows
+
+
+def _shown(count: int, clients: int) -> list[tuple[str, str, str]]:
+    workers = f"{count} worker{'s' * (count > 1)}"
+    load = "one at a time" if clients == 1 else f"{clients} in flight"
+    if clients == 1:
+        shown = [
+            ("admission", f"Admission, median, {workers}", "µs"),
+            ("whole", f"Admission and release, median, {workers}", "µs"),
+        ]
+    else:
+        shown = [("rate", f"Throughput, {workers}", "calls/s")]
+    if count == 1:
+        shown += [
+            ("trips", f"Round trips a call, {load}", "round trips"),
+            ("commands", f"Redis commands a call, {load}", "commands"),
+            ("cpu", f"Redis CPU a call, {load}", "µs"),
+        ]
+    return shown
+
+
+def _run(
+    server: Server, pool: ProcessPoolExecutor, count: int, side: str, clients: int, seconds: float
+) -> dict[str, float]:
+    before = _used(server)
+    jobs = [pool.submit(_work, server.url, side, n, clients, seconds) for n in range(count)]
+    reports = [job.result() for job in jobs]
+    calls = sum(report["calls"] for report in reports)
+    return {
+        "admission": statistics.median(report["admission"] for report in reports),
+        "whole": statistics.median(report["whole"] for report in reports),
+        "rate": sum(report["rate"] for report in reports),
+        **{key: (total - before[key]) / calls for key, total in _used(server).items()},
+    }
+
+
+def _used(server: Server) -> dict[str, float]:
+    """What the server has done so far, by its own count. Commands include those in scripts."""
+    nodes = server.ask("INFO", "everything")
+
+    def calls(node: dict[str, Any], *commands: str) -> int:
+        return sum(node.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in commands)
+
+    return {
+        # A round trip is one write of replies, however many commands it answers.
+        "trips": sum(node["total_writes_processed"] for node in nodes),
+        "commands": sum(
+            node["total_commands_processed"] - calls(node, "eval", "evalsha") for node in nodes
+        ),
+        "cpu": sum(node["used_cpu_sys"] + node["used_cpu_user"] for node in nodes) * 1e6,
+    }
+
+
+def _share(barrier: Any) -> None:
+    global _barrier
+    _barrier = barrier
+
+
+def _work(url: str, side: str, worker: int, clients: int, seconds: float) -> dict[str, float]:
+    async def main() -> dict[str, float]:
+        async with connect(url) as client:
+            if side == "peer":
+
+                async def locked(number: int) -> float:
+                    async with client.lock(f"lock:{worker}:{number}", timeout=10):
+                        return await book()
+
+                return await _drive(locked, clients, seconds)
+
+            async with Runtime(
+                [book], coordinator=RedisCoordinator(client if CLUSTER else url)
+            ) as rt:
+                sessions = [rt.session(f"{worker}:{number}") for number in range(clients)]
+                for session in sessions:
+                    await session.start()
+
+                async def coordinated(number: int) -> float:
+                    result = await sessions[number].call("book", "{}")
+                    assert result.status == "ok", result.content
+                    return float(result.output)
+
+                return await _drive(coordinated, clients, seconds)
+
+    return asyncio.run(main())
+
+
+async def _drive(call: Side, clients: int, seconds: float) -> dict[str, float]:
+    admissions: list[float] = []
+    wholes: list[float] = []
+
+    async def client(number: int) -> None:
+        while (begun := time.perf_counter()) < start + seconds:
+            admissions.append(await call(number) - begun)
+            wholes.append(time.perf_counter() - begun)
+
+    await asyncio.gather(*map(call, range(clients)))  # Connect, and load the scripts.
+    _barrier.wait()
+    start = time.perf_counter()
+    await asyncio.gather(*map(client, range(clients)))
+    return {
+        "calls": len(wholes) + clients,
+        "rate": len(wholes) / (time.perf_counter() - start),
+        "admission": statistics.median(admissions) * 1e6,
+        "whole": statistics.median(wholes) * 1e6,
+    }
+
+
+if __name__ == "__main__":
+    print(f"{'':48}{'toolrt':>12}{PEER:>16}")
+    for row in measure("--quick" in sys.argv[1:]):
+        print(f"{row['name']:48}{row['ours']:12,.2f}{row['peer']:16,.2f}  {row['unit']}")

@@ -1,0 +1,169 @@
+"""Redis down, slow, emptied or out of earshot."""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.probe import CANCELLABLE, Probe, statuses
+from toolrt import CancelUnknownError, control_tools, tool
+
+
+@pytest.fixture
+def settings():
+    return {"lease": 60, "timeout": 0.6}
+
+
+async def once_back(rt, *call):
+    """Give the first reply that is not an outage's."""
+    async with asyncio.timeout(30):
+        while (reply := await rt.call(*call)).status == "overloaded":
+            pass
+    return reply
+
+
+@pytest.mark.parametrize("fault", ["kill", "pause"])
+async def test_it_fails_closed_and_recovers(start, server, entries, fault, caplog):
+    probe = Probe(on_duplicate="reject")
+    rt = await start(probe.tool, tool(lambda: 1, name="plain"), *control_tools)
+    probe.finish(0, 1, 2)
+    await once_back(rt, "job", {"n": 0})
+    getattr(server, fault)()
+    refused = rt.submit("job", {"n": 1})
+    assert (await rt.call("plain")).status == "ok"
+    assert await statuses(refused) == ["overloaded"]
+    with pytest.raises(CancelUnknownError):
+        await rt.cancel("elsewhere")
+    assert "not known" in (await rt.call("cancel_call", {"call_id": "elsewhere"})).content
+    assert caplog.text.count("Redis failed") == 1
+
+    # A paused server now reads the requests that were given up on. They must hold nothing.
+    await asyncio.to_thread(server.start)
+    await entries("key", 0)
+    assert (await once_back(rt, "job", {"n": 2})).status == "ok"
+    await entries("id", 0)
+    assert probe.starts == [0, 2]
+
+
+async def test_it_starts_and_closes_without_redis(start, server):
+    server.kill()
+    probe = Probe(on_duplicate="queue")
+    rt = await start(probe.tool, tool(lambda: 1, name="plain"))
+    assert await statuses(rt.submit("job", {"n": 1}), rt.submit("plain")) == ["overloaded", "ok"]
+    await rt.aclose()
+
+
+@pytest.mark.parametrize("fault", ["kill", "pause"])
+async def test_an_outage_loses_no_result_and_it_is_remembered_afterwards(
+    start, server, prefix, fault, settings
+):
+    settings["timeout"] = 1.5
+    probe = Probe(on_duplicate="queue", remember=60, flags=CANCELLABLE)
+    other = Probe("other", flags=CANCELLABLE)
+    a, b = await start(probe.tool, other.tool), await start(probe.tool)
+    handle, cancelled = a.submit("job", {"n": 1}), a.submit("other", {"n": 1})
+    await probe.started(1)
+    await other.started(1)
+    getattr(server, fault)()
+    probe.finish(1)
+    assert (await handle.reply()).content == "done 1"
+    assert await a.cancel(cancelled.call_id)
+    await asyncio.to_thread(server.start)
+    while not any(":memo:" in key for key in server.dump(prefix)):
+        await asyncio.sleep(0.01)
+    assert (await once_back(b, "job", {"n": 1})).reused_from == handle.call_id
+
+
+async def test_a_long_outage_costs_the_lease(start, server, settings, entries, caplog):
+    settings.update(lease=2, timeout=1.5)
+    soft, hard = Probe("soft", flags=CANCELLABLE), Probe("hard", on_duplicate="queue")
+    a, b = await start(soft.tool, hard.tool), await start(hard.tool)
+    stopped, kept = a.submit("soft", {"n": 1}), a.submit("hard", {"n": 1}, call_id="c")
+    await hard.started(1)
+    queued, again = b.submit("hard", {"n": 2}), b.submit("hard", {"n": 1}, call_id="c")
+    await entries("key", 2)
+    await b.cancel("a round trip, after which b has read its records")
+    server.kill()
+    assert await statuses(stopped, queued) == ["cancelled", "overloaded"]
+    assert "outcome is unknown" in (await again.reply()).content
+
+    # The body that could not be stopped takes its key back.
+    await asyncio.to_thread(server.start)
+    await entries("key", 1)
+    assert caplog.text.count("call lost its lease") == 2
+    hard.finish(1)
+    assert await statuses(kept) == ["ok"]
+    assert hard.starts == [1]
+
+
+async def test_renewal_keeps_a_key_for_longer_than_the_lease(start, settings):
+    settings.update(lease=1.5, timeout=30)
+    probe = Probe(on_duplicate="reject", flags=CANCELLABLE)
+    a, b = await start(probe.tool), await start(probe.tool)
+    handle = a.submit("job", {"n": 1})
+    await probe.started(1)
+    await asyncio.sleep(2)  # Redis's clock cannot be moved.
+    assert (await b.call("job", {"n": 2})).status == "rejected"
+    probe.finish(1)
+    assert await statuses(handle) == ["ok"]
+
+
+async def test_a_blocked_loop_is_not_taken_for_an_outage(start):
+    probe = Probe(on_duplicate="reject")
+    rt = await start(probe.tool)
+    probe.finish(0, 1)
+    await once_back(rt, "job", {"n": 0})
+    handle = rt.submit("job", {"n": 1})
+    await asyncio.sleep(0)
+    time.sleep(0.8)
+    assert await statuses(handle) == ["ok"]
+
+
+async def test_a_failover_that_drops_a_waiter_or_revives_a_holder(
+    start, server, prefix, settings, entries
+):
+    settings["timeout"] = 30
+    probe = Probe(on_duplicate="queue")
+    rt = await start(probe.tool)
+    handles = [rt.submit("job", {"n": n}) for n in range(3)]
+    await probe.started(0)
+    (key,) = [key for key in server.dump(prefix) if ":key:" in key]
+
+    def on_key(action):
+        return next(filter(None, server.on_each(lambda node: node.keys(key) and action(node))))
+
+    head = dict(on_key(lambda node: node.zrange(key, 1, 1, withscores=True)))
+    probe.finish(0)
+    await probe.started(1)
+    on_key(lambda node: node.zadd(key, head))
+    probe.finish(1)
+    await probe.started(2)
+
+    handles.append(rt.submit("job", {"n": 3}))
+    await entries("key", 2)
+    on_key(lambda node: node.zpopmax(key))
+    probe.finish(2)
+    assert await statuses(*handles) == ["ok", "ok", "ok", "overloaded"]
+
+
+async def test_fences_rise_although_the_clock_steps_back(start, server, prefix, settings):
+    settings["timeout"] = 30
+    rt = await start(tool(name="f", on_duplicate="reject", execute=lambda _, ctx: ctx.fence))
+    ahead = (await rt.call("f")).output + 3600 * 10**6
+    server.on_each(lambda node: [node.set(key, ahead) for key in node.keys(f"{prefix}*:clock")])
+    assert (await rt.call("f")).output > ahead
+
+
+async def test_a_close_answers_a_cancel_that_still_waits(start, settings):
+    settings["timeout"] = 30
+    probe = Probe(flags=CANCELLABLE, slow_cleanup=True)
+    a, b = await start(probe.tool), await start(probe.tool)
+    handle = a.submit("job", {"n": 1})
+    await probe.started(1)
+    cancel = asyncio.create_task(b.cancel(handle.call_id))
+    await probe.cancelled(1)
+    await b.aclose()
+    with pytest.raises(CancelUnknownError):
+        await cancel
+    probe.finish(1)
+    assert await statuses(handle) == ["cancelled"]

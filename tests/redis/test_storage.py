@@ -1,0 +1,212 @@
+"""What is in Redis, what it costs, and the coordinator's options."""
+
+import asyncio
+import json
+
+import pytest
+import redis
+
+from tests.probe import CANCELLABLE, Probe, statuses
+from tests.redis.servers import CLUSTER, connect
+from toolrt import File, Runtime, ToolCall, tool
+from toolrt.redis import RedisCoordinator, _format
+
+
+def scripts_run(server):
+    stats = server.ask("INFO", "commandstats")
+    return sum(node.get("cmdstat_evalsha", {"calls": 0})["calls"] for node in stats)
+
+
+async def test_keys_expire_and_hold_neither_arguments_nor_results(start, server, prefix, entries):
+    probe = Probe(on_duplicate="reject", duplicate_key=lambda args: args["key"])
+    rt = await start(probe.tool)
+    async with rt.session("private-session", tenant="private-tenant") as session:
+        handle = session.submit("job", {"n": 1, "key": "private-argument"})
+        await probe.started(1)
+        during = server.dump(prefix)
+        probe.finish(1)
+        await handle.reply()
+    after = server.dump(prefix)
+    assert sorted(key.split(":")[2] for key in during) == ["clock", "id", "key", "sequence"]
+    assert sorted(key.split(":")[2] for key in after) == ["clock", "sequence"]
+    assert all(life > 0 for life, _ in during.values())
+    assert "private" not in repr(during)
+    stored = [found[-1] for _, found in during.values() if isinstance(found, list)]
+    assert [json.loads(text)["version"] for text in stored] == [1, 1]
+
+
+async def test_a_cancel_stores_no_result_and_its_note_expires(start, server, prefix):
+    begun = asyncio.Event()
+
+    @tool(flags=CANCELLABLE)
+    async def stubborn():
+        begun.set()
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            return "private"
+
+    a, b = await start(stubborn), await start(stubborn)
+    handle = a.submit("stubborn")
+    await begun.wait()
+    await b.cancel(handle.call_id)
+    await b.aclose()
+    stored = server.dump(prefix)
+    assert '"status":"ok"' in repr(stored)
+    assert "private" not in repr(stored)
+    assert all(life > 0 for life, _ in stored.values())
+
+
+@pytest.mark.parametrize("seconds", [30, 1e300])
+async def test_a_remembered_result_expires_and_a_repeat_does_not_extend_it(
+    start, server, prefix, seconds
+):
+    quote = tool(lambda: 1, name="quote", remember=seconds)
+    a, b = await start(quote), await start(quote)
+    await a.call("quote")
+    ((key, (life, _)),) = [item for item in server.dump(prefix).items() if ":memo:" in item[0]]
+    assert 0 < life <= seconds * 1000
+    server.on_each(lambda node: node.keys(key) and node.pexpire(key, 20_000))
+    assert (await b.call("quote")).reused_from
+    assert server.dump(prefix)[key][0] <= 20_000
+
+
+async def test_a_huge_result_is_remembered_by_its_content(start, monkeypatch):
+    monkeypatch.setattr(_format, "MAX_RESULT_BYTES", 1000)
+    scan = tool(lambda: ["scanned", File(b"x" * 1000, "image/png")], name="scan", remember=60)
+    first = await (await start(scan)).call("scan")
+    again = await (await start(scan)).call("scan")
+    assert (again.reused_from, again.content, again.parts) == (first.call_id, first.content, ())
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"), [("memo", "overloaded"), ("id", "overloaded"), ("key", "rejected")]
+)
+async def test_a_record_of_another_version_fails_closed(
+    start, server, prefix, kind, status, caplog
+):
+    probe = Probe(on_duplicate="replace", flags=CANCELLABLE, remember=60)
+    a, b = await start(probe.tool), await start(probe.tool)
+    first = a.submit("job", {"n": 1}, call_id="c")
+    await probe.started(1)
+    if kind == "memo":
+        probe.finish(1)
+        await first.reply()
+
+    def upgrade(node):
+        for key in node.keys(f"{prefix}*:{kind}:*"):
+            if kind == "memo":
+                node.set(key, node.get(key).replace('"version":1', '"version":2'))
+            else:
+                ((text, ticket),) = node.zrange(key, -1, -1, withscores=True)
+                node.zadd(key, {text.replace('"version":1', '"version":2'): ticket})
+                node.zrem(key, text)
+
+    server.on_each(upgrade)
+    reply = await b.call("job", {"n": 1}, call_id="c" if kind == "id" else "d")
+    assert (reply.status, probe.starts) == (status, [1])
+    assert "format version 2" in caplog.text
+
+
+async def test_plain_tools_never_touch_redis(start, server):
+    rt = await start(tool(lambda: 1, name="plain"))
+    before = scripts_run(server)
+    assert (await rt.call("plain", call_id="c")).status == "ok"
+    assert scripts_run(server) == before
+
+
+@pytest.mark.parametrize("policy", ["allow", "reject", "replace", "confirm", "queue"])
+@pytest.mark.parametrize("remember", [0, 60])
+async def test_one_round_trip_admits_and_one_releases(start, server, policy, remember):
+    probe = Probe(on_duplicate=policy, flags=CANCELLABLE, remember=remember)
+    rt = await start(probe.tool)
+    probe.finish(0)
+    for _ in range(3):  # Connect, subscribe and load the script.
+        await rt.call("job", {"n": 0})
+    before = scripts_run(server)
+    handle = rt.submit("job", {"n": 1})
+    await probe.started(1)
+    probe.finish(1)
+    await handle.reply()
+    assert scripts_run(server) - before == 2
+
+
+async def test_a_turn_shares_its_round_trips(start, server):
+    probe = Probe(on_duplicate="reject", duplicate_key="args")
+    rt = await start(probe.tool)
+    probe.finish(*range(100))
+    before = scripts_run(server)
+    await rt.call_all(ToolCall("job", {"n": n}) for n in range(100))
+    assert len(probe.starts) == 100
+    assert scripts_run(server) - before <= 5
+
+
+async def test_a_worker_keeps_nothing_once_its_calls_have_ended(runtime_options):
+    probe = Probe(on_duplicate="queue", remember=60)
+    options = runtime_options()
+    probe.finish(0, 1, 2)
+    async with Runtime([probe.tool], **options) as rt:
+        await rt.call_all(ToolCall("job", {"n": n % 3}) for n in range(20))
+        assert [shard.records for shard in options["coordinator"]._shards if shard.records] == []
+        assert rt._engine.remote._newest == {}
+
+
+async def test_prefixes_keep_deployments_apart_and_a_users_client_stays_open(server, prefix):
+    probe = Probe(on_duplicate="reject")
+    async with connect(server.url, decode_responses=True, protocol=2) as client:
+        a, b, c = (
+            Runtime([probe.tool], coordinator=RedisCoordinator(client, prefix=name, timeout=30))
+            for name in (prefix, prefix, f"{prefix}:other")
+        )
+        async with a, b, c:
+            first = a.submit("job", {"n": 1})
+            await probe.started(1)
+            probe.finish(2, 3)
+            assert await statuses(b.submit("job", {"n": 2})) == ["rejected"]
+            assert await statuses(c.submit("job", {"n": 3})) == ["ok"]
+            probe.finish(1)
+            assert await statuses(first) == ["ok"]
+        assert await client.ping()
+
+
+async def test_a_coordinator_serves_one_runtime_at_a_time(runtime_options):
+    options = runtime_options()
+    once = tool(lambda: 1, name="once", on_duplicate="reject")
+    first, second = Runtime([once], **options), Runtime([once], **options)
+    async with first:
+        with pytest.raises(RuntimeError, match="its own"):
+            await second.start()
+        assert (await first.call("once")).status == "ok"
+    async with second:
+        assert (await second.call("once")).status == "ok"
+
+
+@pytest.mark.skipif(CLUSTER, reason="a cluster's client is its user's to close")
+def test_leaving_asyncio_run_without_closing_still_frees_the_key(server, prefix):
+    probe = Probe(on_duplicate="reject", flags=CANCELLABLE)
+
+    async def main():
+        rt = Runtime([probe.tool], coordinator=RedisCoordinator(server.url, prefix=prefix))
+        await rt.start()
+        rt.submit("job", {"n": 1})
+        await probe.started(1)
+
+    asyncio.run(main())
+    assert [key for key in server.dump(prefix) if ":key:" in key] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "error", "words"),
+    [
+        ("localhost:6379", {}, ValueError, "redis://"),
+        (redis.Redis, {}, TypeError, "redis.asyncio"),
+        ("redis://unused", {"prefix": "{app}"}, ValueError, "braces"),
+        ("redis://unused", {"prefix": ""}, ValueError, "prefix"),
+        ("redis://unused", {"lease": 0}, ValueError, "lease"),
+        ("redis://unused", {"timeout": float("nan")}, ValueError, "timeout"),
+        ("redis://unused", {"lease": "10"}, TypeError, "seconds"),
+    ],
+)
+def test_a_wrong_option_is_refused_at_once(target, options, error, words):
+    with pytest.raises(error, match=words):
+        RedisCoordinator(target() if callable(target) else target, **options)
