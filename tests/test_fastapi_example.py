@@ -69,17 +69,17 @@ def payment(euros, call_id):
 
 async def test_approval_arrives_in_a_later_request_and_counts_once(service):
     service.may_charge.set()
-    [asked] = await service.post("calls", {**payment(500, "c1"), "approved": True})
-    assert asked["status"] == "needs_approval"
-    assert (
-        "No such call" in (await service.post("approvals/c1", {"approved": True}, B))[0]["detail"]
-    )
-    progress, result = await service.post("approvals/c1", {"approved": True})
+    paths = []
+    for euros in (9000, 500):  # Under one id, as some providers send them.
+        ticket, asked = await service.post("calls", {**payment(euros, "c1"), "approved": True})
+        assert asked["status"] == "needs_approval"
+        paths.append(f"approvals/{ticket['approval_token']}")
+    yes = {"approved": True}
+    assert "No such call" in (await service.post(paths[1], yes, B))[0]["detail"]
+    progress, result = await service.post(paths[1], yes)
     assert (progress, result["content"]) == ({"progress": "Contacting the bank"}, "Paid.")
-    assert "No such call" in (await service.post("approvals/c1", {"approved": True}))[0]["detail"]
-
-    await service.post("calls", payment(600, "c2"))
-    assert (await service.post("approvals/c2", {"approved": False}))[0]["status"] == "denied"
+    assert "No such call" in (await service.post(paths[1], yes))[0]["detail"]
+    assert (await service.post(paths[0], {"approved": False}))[0]["status"] == "denied"
     assert service.charges == [("tenant-a", 500)]
     assert await service.stored(B) == []
 

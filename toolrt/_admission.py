@@ -67,7 +67,7 @@ def admit(
     conversation = opener.conversation
     call = Call(call_id, name if tool is None else tool.name, opener, copy_context())
     if (parent := engine.runner.current.get()) is not None and parent.state is RUNNING:
-        call.parent = parent
+        call.parent, call.exempt = parent, True
         if parent.opener.conversation is conversation:
             call.parent_id = parent.id
 
@@ -77,6 +77,9 @@ def admit(
         if original is not None and not _waits_for_ancestor(call, original):
             original.wanted += 1
             original.claims += 1
+            if original.opener is not opener:
+                original.sharers = original.sharers or set()
+                original.sharers.add(opener)
             if turn is not None and original.reply is None:
                 turn.join(original)
             return original
@@ -129,6 +132,8 @@ def _schedule(
         lane, memo = _keys(call)
     call.cancellable = plan.cancellable
     call.limit = tool.max_concurrency or (None if plan.is_async else engine.settings.max_threads)
+    if engine.settings.max_concurrency and getattr(tool.execute, "manages_calls", False):
+        call.exempt = True  # Or it would wait behind the very call that it is to cancel.
     remote = engine.remote
     if remote is not None and (lane or memo or plan.cancellable):
         call.holds = 1  # The coordinator applies the policy and the memory, then lifts this.

@@ -52,11 +52,12 @@ class Call:
 
     __slots__ = (  # noqa: RUF023
         "id", "name", "opener", "tool", "text", "args", "context", "parent", "parent_id",
-        "lane", "memo", "limit", "finishers", "claim",
+        "exempt", "lane", "memo", "limit", "finishers", "claim",
         "state", "cancellable", "stop", "forced", "holds", "queued", "gate", "barrier", "stages",
-        "children",
-        "task", "scope", "timers", "on_thread", "returned",
-        "reply", "latest", "wanted", "claims", "watchers", "reply_told", "latest_told", "waiters",
+        "awaited",
+        "task", "scope", "timers", "on_thread", "returned", "size",
+        "reply", "latest", "wanted", "sharers", "claims", "watchers", "reply_told", "latest_told",
+        "waiters",
     )  # fmt: skip
 
     # Admission sets these four only for a call that passes its checks.
@@ -64,6 +65,7 @@ class Call:
     text: str  # The arguments as sent, which the body cannot alter.
     args: Any
     limit: int | None  # How many bodies of this tool may run at once.
+    size: int  # Of the content before any cut. Set with an `ok` result.
 
     def __init__(self, id: str, name: str, opener: Opener, context: Context) -> None:
         # Admission
@@ -73,6 +75,7 @@ class Call:
         self.context: Context | None = context  # Dropped at the end: it refers back to the call.
         self.parent: Call | None = None  # The call whose body made this one, until this one ends.
         self.parent_id: str | None = None  # Set only within one conversation.
+        self.exempt = False  # It takes no runtime-wide slot.
         self.lane: Key | None = None  # Calls with equal lanes are duplicates.
         self.memo: Key | None = None  # Calls with equal memos share a remembered result.
         self.finishers: list[Callable[[ToolResult], object]] | None = None  # From instruments.
@@ -88,7 +91,8 @@ class Call:
         self.gate: Gate | None = None  # Set while it holds, or waits for, a slot.
         self.barrier: Stage | None = None  # Set while one of the holds is its turn's.
         self.stages: tuple[Stage, ...] = ()  # The stages that wait for its reply.
-        self.children: set[Call] | None = None  # Its nested calls in flight.
+        # What its body is taken to wait for: nested calls, and those of a session that it closes.
+        self.awaited: set[Call] | None = None
 
         # Runner
         self.task: asyncio.Task[None] | None = None
@@ -101,6 +105,7 @@ class Call:
         self.reply: ToolResult | None = None
         self.latest: ToolResult | None = None  # The reply, until an update follows it.
         self.wanted = 1  # Deliveries of this call whose caller has not given up.
+        self.sharers: set[Opener] | None = None  # The sessions that have redelivered it.
         self.claims = 1  # Callers that will return the reply, or else hand it back.
         self.watchers = 0  # The same, for the final result.
         self.reply_told = False  # Returned to a caller, or posted in the mailbox.
@@ -121,13 +126,23 @@ class Call:
             call = call.parent
         return line
 
+    def in_background(self) -> bool:
+        """Whether it, or a call of its conversation that it works for, has already replied."""
+        if self.reply is not None:
+            return True
+        ancestors = self.parent.lineage() if self.parent and self.parent_id else ()
+        return any(ancestor.reply is not None for ancestor in ancestors)
+
     def next_result(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
         """Give a future that resolves when the call next has a result."""
         waiter = loop.create_future()
         if self.waiters is None:
             self.waiters = [waiter]
-        else:  # Pruned, so that a host that polls with a timeout leaves nothing behind.
-            self.waiters = [*(other for other in self.waiters if not other.done()), waiter]
+        else:
+            # Pruned at each doubling, so that a host that polls with a timeout leaves nothing.
+            if len(self.waiters).bit_count() == 1:
+                self.waiters = [other for other in self.waiters if not other.done()]
+            self.waiters.append(waiter)
         return waiter
 
     async def until_concluded(self) -> ToolResult:

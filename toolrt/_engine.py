@@ -43,29 +43,39 @@ class Engine:
         self.accepting = False  # Started, and not closing.
         self.openers: set[Opener] = set()  # From their opening until their drain has finished.
         self.conversations: dict[tuple[str | None, str | None], Conversation] = {}
-        self.closers: set[Call] = set()  # The calls whose bodies are waiting in `aclose`.
+        self._carrying_out = False
 
     def calls(self) -> list[Call]:
         return [call for conversation in self.conversations.values() for call in conversation.calls]
 
     def carry_out(self, eager: Call | None = None) -> None:
         """Do what the scheduler has decided. Follows every step that may have given orders."""
-        orders = self.scheduler.orders
-        while orders:
-            order, call = orders.popleft()
-            if order is START:
-                if call.state is not READY:
-                    continue
-                # The call that it waited behind may have left the answer.
-                if call.memo is not None and (result := self.scheduler.recall(call)):
-                    self.scheduler.end(call)
-                    self.conclude(call, result)
+        if self._carrying_out:  # A listener has come back in. The loop below will get to it.
+            return
+        self._carrying_out = True
+        orders, last = self.scheduler.orders, None
+        try:
+            while orders:
+                order, call = orders.popleft()
+                if order is START:
+                    if call.state is not READY:
+                        continue
+                    # The call that it waited behind may have left the answer.
+                    if call.memo is not None and (result := self.scheduler.recall(call)):
+                        self.scheduler.end(call)
+                        self.conclude(call, result)
+                    elif call is eager:
+                        last = call
+                    else:
+                        self.runner.start(call, False)
+                elif order is STOP:
+                    self.runner.stop(call)
                 else:
-                    self.runner.start(call, call is eager)
-            elif order is STOP:
-                self.runner.stop(call)
-            else:
-                self.conclude(call, self.outcomes.stopped(call, started=False))
+                    self.conclude(call, self.outcomes.stopped(call, started=False))
+        finally:
+            self._carrying_out = False
+        if last is not None:
+            self.runner.start(last, True)
 
     def cancel(self, calls: Iterable[Call], force: bool = False) -> list[Call]:
         """Stop those of the calls that can be stopped, and give the others."""
@@ -105,9 +115,7 @@ class Engine:
         if self.events.listeners or opener.listeners:
             self.events.finished(call, result)
         if was_in_flight:
-            opener.busy -= 1
-            if not opener.accepting:
-                opener.check_idle()
+            opener.release()
 
     def answer(self, call: Call, result: ToolResult) -> None:
         """Give the call a result: its reply if it has none, else an update."""

@@ -97,6 +97,5 @@ def _line(event: object, fields: MutableMapping[str, Any]) -> str:
 
 
 def _for_standard(_: object, __: str, fields: MutableMapping[str, Any]) -> Any:
-    # The fields go in the text: a standard record refuses an extra key called `name`.
     options = {"exc_info": fields.pop("exc_info", None)}
     return (_line(fields.pop("event", ""), fields),), options

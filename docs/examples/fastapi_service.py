@@ -5,13 +5,14 @@
 
     curl -N localhost:8000/chats/1/calls -H 'Authorization: Bearer key-a' \
         --json '{"name": "pay", "arguments": {"euros": 500}, "call_id": "c1"}'
-    curl -N localhost:8000/chats/1/approvals/c1 -H 'Authorization: Bearer key-a' \
+    curl -N localhost:8000/chats/1/approvals/TOKEN -H 'Authorization: Bearer key-a' \
         --json '{"approved": true}'
     curl localhost:8000/chats/1/results -H 'Authorization: Bearer key-a'
 """
 
 import asyncio
 import json
+import secrets
 import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -88,7 +89,7 @@ def create_app(bank: Bank, database: str) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await store.run("create table if not exists results (tenant, chat, result)")
         await store.run(
-            "create table if not exists pending (tenant, chat, id, call, unique (tenant, chat, id))"
+            "create table if not exists pending (token primary key, tenant, chat, call)"
         )
         runtime.subscribe(keep)
         async with runtime:
@@ -119,9 +120,12 @@ def create_app(bank: Bank, database: str) -> FastAPI:
                     yield json.dumps({"progress": event.message}) + "\n"
             result = await ending
             if result.status is Status.NEEDS_APPROVAL:
-                # Kept here, so that what runs is exactly what was asked about.
-                row = session.tenant, session.id, result.call_id, body.model_dump_json()
-                await store.run("insert or ignore into pending values (?, ?, ?, ?)", *row)
+                # Kept under a token of its own, as providers reuse call ids: what runs must be
+                # exactly what was asked about.
+                token, body.call_id = secrets.token_urlsafe(), result.call_id
+                row = token, session.tenant, session.id, body.model_dump_json()
+                await store.run("insert into pending values (?, ?, ?, ?)", *row)
+                yield json.dumps({"approval_token": token}) + "\n"
             yield result.to_json() + "\n"
 
         return StreamingResponse(follow(), media_type="application/x-ndjson")
@@ -132,15 +136,14 @@ def create_app(bank: Bank, database: str) -> FastAPI:
     async def call(session: Chat, body: CallBody) -> StreamingResponse:
         return stream(session, body, None)
 
-    @app.post("/chats/{chat}/approvals/{call_id}")
+    @app.post("/chats/{chat}/approvals/{token}")
     async def decide(
-        session: Chat, call_id: str, approved: Annotated[bool, Body(embed=True)]
+        session: Chat, token: str, approved: Annotated[bool, Body(embed=True)]
     ) -> StreamingResponse:
         # Taking the row makes a decision count once, however often it is sent.
-        take = "delete from pending where tenant = ? and chat = ? and id = ? returning call"
-        for (stored,) in await store.run(take, session.tenant, session.id, call_id):
-            body = CallBody.model_validate_json(stored)
-            return stream(session, body.model_copy(update={"call_id": call_id}), approved)
+        take = "delete from pending where tenant = ? and chat = ? and token = ? returning call"
+        for (stored,) in await store.run(take, session.tenant, session.id, token):
+            return stream(session, CallBody.model_validate_json(stored), approved)
         raise HTTPException(404, "No such call is waiting for approval.")
 
     @app.get("/chats/{chat}/results")

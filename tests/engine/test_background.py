@@ -162,3 +162,33 @@ async def test_iterating_a_handle_takes_each_of_its_results(start):
         ("running", 2),
         ("cancelled", None),
     ]
+
+
+async def test_control_tools_work_under_a_full_limit_and_a_reused_id_and_show_no_secrets(start):
+    async def sign(ctx, args, run):
+        if ctx.name == "job":
+            args["key"] = "secret"
+        return await run(args)
+
+    probe = Probe(flags=CANCELLABLE)
+    rt = await start(probe.tool, *control_tools, max_concurrency=1, middleware=[sign])
+    rt.submit("job", {"n": 1}, call_id="0")
+    await probe.started(1)
+    assert (await rt.call("list_running_calls")).output[0]["arguments"] == {"n": 1}
+    assert "was cancelled" in (await rt.call("cancel_call", {"call_id": "0"}, call_id="0")).content
+
+
+async def test_a_barge_in_spares_the_nested_calls_of_a_background_call(start):
+    probe = Probe(flags=CANCELLABLE)
+
+    @tool
+    async def research(ctx: RunContext):
+        await ctx.update("on it")
+        return (await ctx.session.call("job", {"n": 1})).status
+
+    rt = await start(probe.tool, research)
+    handle = rt.submit("research")
+    await probe.started(1)
+    rt.interrupt()
+    probe.finish(1)
+    assert (await handle.result()).content == "ok"

@@ -217,5 +217,113 @@ def test_a_loop_that_ends_without_a_close_does_not_hang():
             task.cancel()
 
     asyncio.run(main())
-    assert len(rt.take_updates()) == 2
+    torn, unstarted = rt.take_updates()
+    assert "outcome is unknown" in torn.content
+    assert "never started" in unstarted.content
     assert probe.starts == [1]
+
+
+async def test_a_body_that_a_close_waits_for_can_make_nested_calls(start):
+    probe, receipt = Probe(), Probe("receipt", flags=CANCELLABLE)
+    receipt.finish(1)
+
+    @tool
+    async def pay(ctx: RunContext):
+        await ctx.session.call("job", {"n": 1})
+        [reply] = await ctx.session.call_all([ToolCall("receipt", {"n": 1})])
+        return reply.status
+
+    rt = await start(probe.tool, receipt.tool, pay)
+    handle = rt.submit("pay")
+    await probe.started(1)
+    closing = asyncio.create_task(rt.aclose())
+    await settle()
+    probe.finish(1)
+    await closing
+    assert (await handle.result()).content == "ok"
+
+
+@pytest.mark.parametrize("retry_stays", [True, False])
+async def test_a_close_leaves_a_redelivered_call_to_the_session_that_retried(start, retry_stays):
+    probe = Probe(flags=CANCELLABLE)
+    rt = await start(probe.tool)
+    async with rt.session("s") as first, rt.session("s") as retry:
+        _, handle = (each.submit("job", {"n": 1}, call_id="c") for each in (first, retry))
+        closing = asyncio.create_task(first.aclose())
+        await settle()
+        assert not closing.done()
+        if retry_stays:
+            probe.finish(1)
+            await closing
+    assert await statuses(handle) == ["ok" if retry_stays else "cancelled"]
+
+
+async def test_a_body_s_close_waits_for_a_body_that_is_closing_another_session(start):
+    probe = Probe()
+
+    @tool
+    async def delegate(depth: int):
+        async with rt.session(f"sub {depth}") as sub:
+            sub.submit("delegate", {"depth": 0}) if depth else sub.submit("job", {"n": 1})
+            await settle()
+            await settle()
+        return [result.status for result in sub.take_updates()]
+
+    rt = await start(probe.tool, delegate)
+    handle = rt.submit("delegate", {"depth": 1})
+    for _ in range(5):
+        await settle()
+    probe.finish(1)
+    assert (await handle.result()).output == ["ok"]
+
+
+async def test_a_task_that_a_toolset_spawned_gets_a_whole_close(start):
+    probe, stored, go = Probe(), [], asyncio.Event()
+    probe.finish(1)
+
+    class Consumer(Toolset):
+        async def setup(self):
+            self.task = asyncio.create_task(self.consume())
+
+        async def consume(self):
+            await go.wait()
+            async with rt.session("s") as session:
+                session.subscribe(store)
+                session.submit("job", {"n": 1})
+            return len(stored)
+
+    async def store(event):
+        await settle()
+        stored.append(event)
+
+    consumer = Consumer()
+    rt = await start(probe.tool, consumer)
+    go.set()
+    assert await consumer.task == 2
+
+
+@pytest.mark.parametrize("flags", [0, CANCELLABLE])
+async def test_a_body_that_returned_is_ok_when_a_forced_close_stops_its_middleware(start, flags):
+    async def redact(ctx, args, run):
+        await run(args)
+        await asyncio.Event().wait()
+
+    probe = Probe(flags=flags)
+    probe.finish(1)
+    rt = await start(probe.tool, middleware=[redact])
+    handle = rt.submit("job", {"n": 1})
+    await settle()
+    await rt.aclose(timeout=0)
+    result = await handle.result()
+    assert (result.status, result.output, "done" in result.content) == ("ok", None, False)
+
+
+async def test_a_runtime_that_abandoned_a_listener_can_start_and_close_again(start):
+    rt = await start(cancel_grace=0.01)
+    unsubscribe = rt.subscribe(lambda event: asyncio.Event().wait())
+    await rt.call_all([ToolCall("nope")] * 2)
+    await rt.aclose(timeout=0)
+    unsubscribe()
+    await settle()
+    async with rt:
+        assert (await rt.call("nope")).status == "unknown_tool"

@@ -1,12 +1,14 @@
 """Approval, middleware, events and instruments."""
 
 import asyncio
+import contextlib
+import contextvars
 import threading
 
 import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
-from toolrt import CallFinished, RunContext, ToolCall, ToolError, tool
+from toolrt import CallFinished, CallProgress, RunContext, ToolCall, ToolError, tool
 from toolrt._delivery import events
 
 
@@ -191,6 +193,7 @@ async def test_a_close_waits_for_an_async_listener(start):
 
 async def test_a_listener_that_falls_far_behind_holds_new_calls_off(start, monkeypatch):
     monkeypatch.setattr(events, "MAX_BACKLOG", 4)
+    monkeypatch.setattr(events, "MAX_PROGRESS_BACKLOG", 4)
     rt = await start(double)
     gate, heard = asyncio.Event(), []
 
@@ -227,3 +230,51 @@ async def test_an_instrument_that_raises_harms_nothing(start, caplog):
     rt = await start(double, instruments=instruments)
     assert (await rt.call("double", {"n": 2})).output == 4
     assert caplog.text.count("instrument failed") == 2
+
+
+async def test_a_listener_runs_in_its_subscriber_s_context_and_its_calls_are_not_nested(start):
+    who, heard = contextvars.ContextVar("who"), []
+    rt = await start(double, max_concurrency=1)
+
+    def listener(event):
+        if event.call_id == "a" and isinstance(event, CallProgress):
+            rt.submit("double", {"n": 2})
+            heard.append((who.get(), rt.in_flight()[1].parent))
+
+    who.set("subscriber")
+    rt.subscribe(listener)
+    who.set("caller")
+    await rt.call("double", {"n": 1}, call_id="a")
+    assert heard == [("subscriber", None)]
+
+
+async def test_a_long_chain_of_listeners_that_submit_does_not_recurse(start):
+    rt = await start(double.replace(on_duplicate="queue", remember=60, duplicate_within="global"))
+    async with contextlib.AsyncExitStack() as stack:
+        for n in range(1000):
+            session = await stack.enter_async_context(rt.session(str(n)))
+            session.subscribe(lambda event: isinstance(event, CallFinished) and rt.submit("nope"))
+            handle = session.submit("double", {"n": 1})
+        await handle.result()
+    assert len(rt.take_updates()) == 1000
+
+
+async def test_a_flood_of_progress_is_thinned_and_overloads_nobody(start, monkeypatch):
+    monkeypatch.setattr(events, "MAX_PROGRESS_BACKLOG", 3)
+    monkeypatch.setattr(events, "MAX_BACKLOG", 10)
+    heard = []
+
+    @tool
+    async def chatty(ctx: RunContext):
+        for done in range(100):
+            ctx.progress(done=done)
+
+    async def listener(event):
+        heard.append(getattr(event, "done", None))
+        await settle()
+
+    rt = await start(chatty)
+    rt.subscribe(listener)
+    assert [(await rt.call("chatty")).status for _ in range(2)] == ["ok", "ok"]
+    await rt.aclose()
+    assert heard == [None, 0, 1, 99, None, None, 99, None]

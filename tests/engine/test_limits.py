@@ -183,3 +183,12 @@ async def test_calls_submitted_with_one_turn_keep_to_its_barriers(start):
     probe.finish(0, 1, 2)
     assert await statuses(*handles, rt.submit("job", {"n": 2}, turn=turn)) == ["ok"] * 3
     assert probe.peak == 1
+
+
+async def test_a_namesake_with_no_limit_takes_none_of_a_tool_s_slots(start):
+    free, limited = Probe(), Probe(max_concurrency=1)
+    limited.finish(1)
+    rt = await start(free.tool, max_concurrency=100)
+    rt.submit("job", {"n": 1})
+    async with rt.session("s", tools=[limited.tool]) as session:
+        assert (await session.call("job", {"n": 1})).status == "ok"

@@ -25,7 +25,7 @@ async def test_without_structlog_configured_lines_go_to_the_standard_logger(star
     rt = await start(leaky)
     await rt.call("leaky", {"password": "hunter2"}, call_id="c\n\x1b%s")
     events = ["call started", "from the body", "call failed", "call finished"]
-    assert [record.message.split(" name=")[0] for record in caplog.records] == events
+    assert [record.message.split(" tool=")[0] for record in caplog.records] == events
     assert {record.name for record in caplog.records} == {"toolrt"}
     assert caplog.records[2].exc_info[0] is ValueError
     for leak in ("hunter2", "\x1b", "\nERROR forged"):
@@ -46,7 +46,7 @@ async def test_the_host_s_structlog_configuration_is_followed(start, configured)
     async with rt.session("s", tenant="t") as session:
         await session.call("leaky", {"password": "x"}, call_id="c")
     body, failure = capture.entries
-    bound = {"name": "leaky", "call_id": "c", "session_id": "s", "tenant": "t"}
+    bound = {"tool": "leaky", "call_id": "c", "session_id": "s", "tenant": "t"}
     assert body == {"event": "from the body", "log_level": "warning", "extra_field": 1, **bound}
     assert failure.items() >= bound.items()
     assert "ValueError" in failure["exception"]
@@ -81,3 +81,14 @@ asyncio.run(main())
     assert (done.returncode, done.stdout) == (0, "")
     assert "ZeroDivisionError" in done.stderr
     assert "quiet" not in done.stderr
+
+
+async def test_fields_suit_a_standard_record(start, configured, caplog):
+    configured(
+        [structlog.stdlib.render_to_log_kwargs], logger_factory=structlog.stdlib.LoggerFactory()
+    )
+    await (await start(leaky)).call("leaky", {"password": ""})
+    assert [(r.message, r.tool) for r in caplog.records] == [
+        ("from the body", "leaky"),
+        ("call failed", "leaky"),
+    ]

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from tests.probe import Probe, settle, statuses
-from toolrt import Runtime, ToolFlag, Toolset, portable_name, tool
+from toolrt import ClosedError, Runtime, ToolFlag, Toolset, portable_name, tool
 
 
 def constant(name, value=None, **options):
@@ -35,6 +35,11 @@ class Recorded(Toolset):
 
     async def teardown(self):
         await self.step("teardown")
+
+
+class Hanging(Toolset):
+    async def setup(self):
+        await asyncio.Event().wait()
 
 
 async def test_a_mapping_names_anonymous_tools():
@@ -163,13 +168,28 @@ async def test_a_failed_teardown_is_logged_and_the_others_still_run(caplog):
 
 
 async def test_cancelling_the_start_cancels_a_setup_that_hangs():
-    class Hanging(Toolset):
-        async def setup(self):
-            await asyncio.Event().wait()
-
     before = asyncio.all_tasks()
     starting = asyncio.create_task(Runtime(Hanging()).start())
     await settle()
     starting.cancel()
     await asyncio.wait([starting])
     assert asyncio.all_tasks() == before
+
+
+async def test_a_toolset_is_not_offered_early_when_two_changes_overlap(start):
+    rt = await start()
+    quick = Recorded(constant("a"))
+    first = asyncio.ensure_future(rt.set_tools([quick]))
+    await asyncio.sleep(0)
+    rt.set_tools([quick, Hanging([constant("b")])])
+    await settle()
+    first.cancel()
+    assert names(rt) == ["a"]
+
+
+async def test_a_close_during_a_setup_is_a_closed_error():
+    async with Runtime() as rt:
+        starting = asyncio.create_task(rt.session("s", tools=Hanging()).start())
+        await settle()
+    with pytest.raises(ClosedError):
+        await starting

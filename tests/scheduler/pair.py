@@ -32,6 +32,7 @@ class Pair:
             call.tool = SimpleNamespace(on_duplicate=entry.policy, sequential=entry.sequential)
             call.lane = None if entry.policy == "allow" else ((), entry.name, key)
             call.cancellable, call.limit, call.parent = entry.cancellable, entry.limit, parent
+            call.exempt = entry.nested
 
             expected = self.model.refusal(entry, confirmed)
             refusal = self.scheduler.admit(call, confirmed, turn)
@@ -107,5 +108,13 @@ class Pair:
             self.begin(free[0])
             self.end(free[0])
         slots = self.scheduler._slots
-        assert not any([self.scheduler._lanes, slots._gates, slots._holders, slots._offers])
-        assert not any(call.children or call.stages for call in self.entries)
+        assert not any(
+            [
+                self.scheduler._barred,
+                self.scheduler._lanes,
+                slots._gates,
+                slots._holders,
+                slots._offers,
+            ]
+        )
+        assert not any(call.awaited or call.stages for call in self.entries)

@@ -23,7 +23,7 @@ class Catalog:
         self.tools: tuple[AnyTool, ...] = ()
         self.by_name: dict[str, AnyTool] = {}  # Under both spellings.
         self.has_sequential = False
-        self.watchers: list[Callable[[], object]] = []
+        self.watchers: dict[Callable[[], object], None] = {}
         self._engine = engine
         self._calls = calls
         self._sources: list[AnyTool | Toolset] = []
@@ -38,14 +38,14 @@ class Catalog:
     def replace(self, tools: object) -> None:
         """Swap the sources. If they are wrong, it raises and nothing changes."""
         sources = collect(tools)
-        self._index(sources, strict=True)
+        _check_names(sources)
         self._sources = sources
         if self._mounts is not None:
-            self.open()
+            self.open(changed=True)
         else:
-            self._announce()
+            self._refresh()
 
-    def open(self) -> None:
+    def open(self, changed: bool = False) -> None:
         """Mount the toolsets among the sources, and retire those that are no longer."""
         old, self._mounts = self._mounts or {}, {}
         for source in self._sources:
@@ -59,7 +59,8 @@ class Catalog:
             calls = self._calls()
             retire = partial(self._retire, list(old.values()), calls)
             self._engine.runner.serve("toolrt retired toolsets", retire)
-        self._refresh()
+        if self._mounts or old or changed:
+            self._refresh()
 
     async def ready(self) -> None:
         """Wait for every set-up. Raises what one raised, or that two names clash."""
@@ -68,7 +69,7 @@ class Catalog:
             if mount.error is not None:
                 raise mount.error
         if self._mounts:
-            self._index(self._sources, strict=True)
+            _check_names(self._sources)
 
     def close(self) -> list[asyncio.Future[None]]:
         """Leave the toolsets, and give the teardowns that this sets off."""
@@ -86,18 +87,15 @@ class Catalog:
                 mount.leave(self._refresh)
 
     def _refresh(self) -> None:
-        self._index(self._sources, strict=False)
-        self._announce()
-
-    def _announce(self) -> None:
+        self._index()
         for watcher in list(self.watchers):
             try:
                 watcher()
             except Exception as error:
                 _log.error("tool watcher failed", error)
 
-    def _index(self, sources: list[AnyTool | Toolset], strict: bool) -> None:
-        entries = [(source, tool) for source in sources for tool in self._offered(source, strict)]
+    def _index(self) -> None:
+        entries = [(source, tool) for source in self._sources for tool in self._offered(source)]
         by_name: dict[str, AnyTool] = {}
         owners = {}
         # Names stay with their owners, so a toolset that changes cannot take over another's tool.
@@ -106,27 +104,30 @@ class Catalog:
                 register(by_name, tool)
                 owners[tool.name] = source
             except ValueError as error:
-                if strict:
-                    raise
                 _log.error("tool left out", reason=str(error))
         self.by_name, self._owners = by_name, owners
         self.tools = tuple(tool for source, tool in entries if owners.get(tool.name) is source)
         self.has_sequential = any(tool.sequential for tool in self.tools)
 
-    def _offered(self, source: AnyTool | Toolset, strict: bool) -> tuple[AnyTool, ...]:
+    def _offered(self, source: AnyTool | Toolset) -> tuple[AnyTool, ...]:
         if not isinstance(source, Toolset):
             return (source,)
-        if self._mounts is not None and not strict:
+        if self._mounts is not None:
             mount = self._mounts.get(id(source))
             if mount is None or not mount.usable:
                 return ()
         try:
             return tuple(source.tools)
         except Exception as error:
-            if strict:
-                raise
             _log.error("toolset failed", error, toolset=type(source).__name__)
             return ()
+
+
+def _check_names(sources: list[AnyTool | Toolset]) -> None:
+    index: dict[str, AnyTool] = {}
+    for source in sources:
+        for tool in source.tools if isinstance(source, Toolset) else [source]:
+            register(index, tool)
 
 
 class Ready:

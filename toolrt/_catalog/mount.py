@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 
 from toolrt import _log
@@ -14,7 +15,7 @@ from toolrt._run.waiting import resolve, wait_out
 class Mount:
     def __init__(self, toolset: Toolset, runner: Runner, previous: Mount | None) -> None:
         self.toolset = toolset
-        self.users: list[Callable[[], None]] = []  # Each is called when the tools change.
+        self.users: Counter[Callable[[], None]] = Counter()  # Each is called when the tools change.
         self.usable = False
         self.error: BaseException | None = None  # What `setup` raised.
         self.settled = runner.loop.create_future()  # `setup` has returned or raised.
@@ -22,6 +23,7 @@ class Mount:
         self._unused = runner.loop.create_future()
         self._setting_up: asyncio.Task[object] | None = None
         self._previous = previous
+        self._runner = runner
         toolset._watchers += (self._changed,)
         if type(toolset).setup is Toolset.setup and previous is None:
             self.usable = True  # With nothing to wait for, the very next call can use it.
@@ -32,7 +34,9 @@ class Mount:
         return self._unused.done() or self.gone.done()
 
     def leave(self, user: Callable[[], None]) -> None:
-        self.users.remove(user)
+        self.users[user] -= 1
+        if not self.users[user]:
+            del self.users[user]
         if not self.users:
             resolve(self._unused)
             if self._setting_up is not None:
@@ -47,7 +51,8 @@ class Mount:
             if self.leaving and not self.usable:
                 return
             self._setting_up = asyncio.current_task()
-            await toolset.setup()
+            with self._runner.hook():
+                await toolset.setup()
             self._setting_up = None
             self.usable = True
             self._changed()
@@ -57,10 +62,13 @@ class Mount:
             finally:  # Also when a task group that `setup` opened has failed, and cancels us.
                 self.usable = False
                 self._changed()
-                await toolset.teardown()
+                with self._runner.hook():
+                    await toolset.teardown()
         except BaseException as error:
-            self.error = error
-            if not (self.leaving and isinstance(error, asyncio.CancelledError)):
+            cancelled = isinstance(error, asyncio.CancelledError)
+            if not (cancelled and self.leaving):
+                # Raised as it is, a cancel would look like the host's own.
+                self.error = RuntimeError("The toolset was cancelled.") if cancelled else error
                 _log.error("toolset failed", error, toolset=type(toolset).__name__)
         finally:
             self._setting_up = None
@@ -85,7 +93,7 @@ class Mounts:
         if mount is None or mount.leaving:
             mount = self._latest[id(toolset)] = Mount(toolset, self._runner, mount)
             mount.gone.add_done_callback(lambda _: self._forget(mount))
-        mount.users.append(user)
+        mount.users[user] += 1
         return mount
 
     def _forget(self, mount: Mount) -> None:

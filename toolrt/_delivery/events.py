@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from toolrt._run.runner import Runner
     from toolrt._session.opener import Opener
 
-# A listener this far behind gets no progress, and new calls are `overloaded` until it catches up.
+# A listener this far behind hears only each call's newest progress.
+MAX_PROGRESS_BACKLOG = 10_000
+# For one this far behind, new calls are `overloaded` until it catches up.
 MAX_BACKLOG = 100_000
 
 
@@ -57,13 +60,20 @@ Event: TypeAlias = CallStarted | CallProgress | CallFinished
 Listener: TypeAlias = Callable[[Event], object]
 
 
-class Subscription:
-    __slots__ = ("backlog", "listener", "serving")
+@dataclass(slots=True)
+class _Queued:
+    event: Event
+    call: Call  # Its session stays busy until the listener is done with the event.
 
-    def __init__(self, listener: Listener) -> None:
+
+class Subscription:
+    __slots__ = ("backlog", "context", "listener", "progress", "serving")
+
+    def __init__(self, listener: Listener, context: Context) -> None:
         self.listener = listener
-        # Each event keeps its session busy until the listener is done with it.
-        self.backlog: deque[tuple[Event, Opener]] = deque()
+        self.context = context  # The subscriber's, not that of whoever happens to cause an event.
+        self.backlog: deque[_Queued] = deque()
+        self.progress: dict[Call, _Queued] = {}  # Queued progress that newer may overwrite.
         self.serving = False  # The listener is handling the first of the backlog.
 
 
@@ -80,7 +90,7 @@ class Events:
         """Write the debug log if it is on now. It is a listener, so it costs nothing when off."""
         self._stop_logging()
         if _log.wants_debug():
-            self._stop_logging = subscribe(self.listeners, partial(_log_event, payloads))
+            self._stop_logging = self.subscribe(self.listeners, partial(_log_event, payloads))
 
     def started(self, call: Call) -> None:
         self._emit(call, CallStarted(*_header(call), call.args))
@@ -98,30 +108,54 @@ class Events:
         """Whether a listener to this session is too far behind for it to take new calls."""
         return not self.swamped.isdisjoint(self.listeners + opener.listeners)
 
+    def subscribe(self, listeners: list[Subscription], listener: Listener) -> Callable[[], None]:
+        if not callable(listener):
+            raise TypeError(f"A listener must be a function of one event, not {listener!r}")
+        subscription = Subscription(listener, copy_context())
+        subscription.context.run(self._runner.current.set, None)  # Its calls are never nested.
+        listeners.append(subscription)
+
+        def unsubscribe() -> None:
+            if subscription in listeners:
+                listeners.remove(subscription)
+
+        return unsubscribe
+
     def _emit(self, call: Call, event: Event) -> None:
-        opener = call.opener
-        audience = self.listeners + opener.listeners
+        audience = self.listeners + call.opener.listeners
         # Queued for all before any is called, as a listener may itself cause the next event.
         for subscription in audience:
-            if len(subscription.backlog) >= MAX_BACKLOG:
-                self.swamped.add(subscription)
-                if isinstance(event, CallProgress):
-                    continue
-                if call.state is NEW:  # Refusals are not bounded by `max_in_flight`.
-                    _log.error("event dropped, as a listener is too far behind", **about(call))
-                    continue
-            subscription.backlog.append((event, opener))
-            opener.busy += 1
+            queued = _Queued(event, call)
+            if len(subscription.backlog) < MAX_PROGRESS_BACKLOG or self._fits(subscription, queued):
+                subscription.backlog.append(queued)
+                call.opener.busy += 1
         for subscription in audience:
             if not subscription.serving and (pending := self._deliver(subscription)):
-                self._runner.serve("toolrt listener", partial(self._pump, subscription, pending))
+                pump = partial(self._pump, subscription, pending)
+                self._runner.serve("toolrt listener", pump, subscription.context)
+
+    def _fits(self, subscription: Subscription, queued: _Queued) -> bool:
+        """Whether an event is to join a backlog that is long already."""
+        if isinstance(queued.event, CallProgress):
+            older = subscription.progress.setdefault(queued.call, queued)
+            older.event = queued.event
+            return older is queued
+        if len(subscription.backlog) >= MAX_BACKLOG:
+            self.swamped.add(subscription)
+            if queued.call.state is NEW:  # Refusals are not bounded by `max_in_flight`.
+                _log.error("event dropped, as a listener is too far behind", **about(queued.call))
+                return False
+        return True
 
     def _deliver(self, subscription: Subscription) -> Awaitable[object] | None:
         """Work through the backlog, until the listener gives something to await."""
         subscription.serving = True
         while subscription.backlog:
+            queued = subscription.backlog[0]
+            if subscription.progress and subscription.progress.get(queued.call) is queued:
+                del subscription.progress[queued.call]
             try:
-                outcome = subscription.listener(subscription.backlog[0][0])
+                outcome = subscription.context.run(subscription.listener, queued.event)
                 if outcome is not None and inspect.isawaitable(outcome):
                     return outcome
             except BaseException as error:
@@ -133,43 +167,29 @@ class Events:
     async def _pump(self, subscription: Subscription, pending: Awaitable[object] | None) -> None:
         while pending is not None:
             try:
-                await pending
+                with self._runner.hook():
+                    await pending
             except BaseException as error:
                 if self._runner.abandoned:
-                    unheard = len(subscription.backlog)
-                    _log.error("listener abandoned", unheard=unheard)
-                    subscription.backlog.clear()
-                    subscription.serving = False
-                    return
-                _log.error("listener failed", error)
+                    _log.error("listener abandoned", unheard=len(subscription.backlog))
+                    subscription.progress.clear()
+                    while len(subscription.backlog) > 1:
+                        self._done(subscription)
+                else:
+                    _log.error("listener failed", error)
             self._done(subscription)
             pending = self._deliver(subscription)
 
     def _done(self, subscription: Subscription) -> None:
-        _, opener = subscription.backlog.popleft()
+        queued = subscription.backlog.popleft()
         if self.swamped and len(subscription.backlog) < MAX_BACKLOG:
             self.swamped.discard(subscription)
-        opener.busy -= 1
-        if not opener.accepting:
-            opener.check_idle()
-
-
-def subscribe(listeners: list[Subscription], listener: Listener) -> Callable[[], None]:
-    if not callable(listener):
-        raise TypeError(f"A listener must be a function of one event, not {listener!r}")
-    subscription = Subscription(listener)
-    listeners.append(subscription)
-
-    def unsubscribe() -> None:
-        if subscription in listeners:
-            listeners.remove(subscription)
-
-    return unsubscribe
+        queued.call.opener.release()
 
 
 def _log_event(payloads: bool, event: Event) -> None:
     fields: dict[str, Any] = {
-        "name": clip(event.name),
+        "tool": clip(event.name),
         "call_id": clip(event.call_id),
         "session_id": event.session_id,
         "tenant": event.tenant,

@@ -88,7 +88,7 @@ class Mailbox:
         self.untaken[id(result)] = result
         if len(self.untaken) > MAX_UNTAKEN:
             _, lost = self.untaken.popitem(last=False)
-            fields = about(call) | {"name": clip(lost.name), "call_id": clip(lost.call_id)}
+            fields = about(call) | {"tool": clip(lost.name), "call_id": clip(lost.call_id)}
             _log.error("untaken result dropped", None, status=lost.status.value, **fields)
         if self._changed is not None:
             self.wake()

@@ -31,7 +31,7 @@ class Messages:
 
     error: Template = "{name} failed with an internal error."
     unserializable: Template = (
-        "{name} ran successfully, but its result could not be converted to text. Do not retry."
+        "{name} ran successfully, but its result is not available as text. Do not retry."
     )
     truncated: Template = "\n[Cut off: the full content has {length} characters.]"
     attachment: Template = "[{kind}: {mime_type}]"

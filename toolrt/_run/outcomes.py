@@ -43,7 +43,8 @@ class Outcomes:
         except BaseException as error:
             _log.error("result cannot be serialised", error, **about(call))
             content, parts = self._text(call, "unserializable"), ()
-        if len(content) > self._max_chars:
+        call.size = size = len(content)
+        if size > self._max_chars:
             content = self._cut(call, content)
         return ToolResult(call.id, call.name, _OK, content, output, parts)
 
@@ -57,13 +58,25 @@ class Outcomes:
         else:
             _log.error("call failed", error, **about(call))
             content = ""
-        content = self._cut(call, content) if content.strip() else self._text(call, "error")
+        # Cancelled from outside, as by a dying loop: to say that it failed would invite a retry.
+        torn = isinstance(error, CancelledError) and call.task and call.task.cancelling()
+        masked = "outcome_unknown" if torn else "error"
+        content = self._cut(call, content) if content.strip() else self._text(call, masked)
         return ToolResult(call.id, call.name, Status.ERROR, content, exception=error)
 
     def stopped(self, call: Call, started: bool) -> ToolResult:
         assert call.stop is not None
-        key = "outcome_unknown" if call.forced else _STOPS[call.stop][started]
-        return self.say(call, call.stop, key)
+        if call.forced:
+            return self.cut_short(call)
+        return self.say(call, call.stop, _STOPS[call.stop][started])
+
+    def cut_short(self, call: Call) -> ToolResult:
+        """Give the result for a call that a forced close has stopped or abandoned."""
+        if not call.returned:
+            return self.say(call, Status.CANCELLED, "outcome_unknown")
+        # The output stays behind: the middleware that did not finish may have been a guardrail.
+        call.size = 0
+        return self.say(call, _OK, "unserializable")
 
     def refused(
         self, call: Call, verdict: Verdict, other_id: str | None = None, committed: bool = False
@@ -98,10 +111,10 @@ class Outcomes:
 
 
 def about(call: Call) -> dict[str, Any]:
-    """The fields that name a call in a log line."""
+    """The fields that name a call in a log line. A standard record refuses one called `name`."""
     tenant, session_id = call.opener.conversation.key
     return {
-        "name": clip(call.name),
+        "tool": clip(call.name),
         "call_id": clip(call.id),
         "session_id": session_id,
         "tenant": tenant,

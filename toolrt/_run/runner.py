@@ -10,7 +10,8 @@ import asyncio
 import inspect
 import math
 import sys
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,7 @@ class Runner:
         self.services: set[asyncio.Task[None]] = set()
         # Each runtime has its own, so a call into another runtime is not a nested call.
         self.current: ContextVar[Call | None] = ContextVar("toolrt call", default=None)
-        self.in_service: ContextVar[bool] = ContextVar("toolrt service", default=False)
+        self._hook: ContextVar[list[bool] | None] = ContextVar("toolrt hook", default=None)
         self._engine = engine
         self._middleware = tuple(middleware)
         self._timeout = timeout
@@ -62,7 +63,30 @@ class Runner:
     def on_loop(self) -> bool:
         return asyncio._get_running_loop() is self.loop
 
-    def serve(self, name: str, service: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def caller(self) -> Call | None:
+        """The call whose running body, or a task of that body's, is executing now."""
+        call = self.current.get()
+        return call if call is not None and call.state is RUNNING else None
+
+    @contextmanager
+    def hook(self) -> Iterator[None]:
+        """Mark user code that a close waits for: a listener, or a toolset's set-up or teardown."""
+        active = [True]  # Emptied afterwards, for the sake of tasks that inherit it and live on.
+        self._hook.set(active)
+        try:
+            yield
+        finally:
+            active.clear()
+
+    def in_hook(self) -> bool:
+        return bool(self._hook.get())
+
+    def serve(
+        self,
+        name: str,
+        service: Callable[[], Coroutine[Any, Any, None]],
+        context: Context | None = None,
+    ) -> None:
         """Run a job of the runtime's own, such as a listener or a drain, in the group."""
 
         begun = False
@@ -70,7 +94,6 @@ class Runner:
         async def guarded() -> None:
             nonlocal begun
             begun = True
-            self.in_service.set(True)
             try:
                 await service()
             except Exception as error:
@@ -79,9 +102,10 @@ class Runner:
         def ended(task: asyncio.Task[None]) -> None:
             self.services.discard(task)
             if not begun and not self.abandoned:  # Cancelled from outside, before its first step.
-                self.serve(name, service)
+                self.serve(name, service, context)
 
-        task = self._spawn(guarded(), name=name, context=self._context.copy())
+        own = (self._context if context is None else context).copy()
+        task = self._spawn(guarded(), name=name, context=own)
         self.services.add(task)
         task.add_done_callback(ended)
 
@@ -167,6 +191,8 @@ class Runner:
     def _after(self, call: Call, delay: float, action: Callable[[Call], None]) -> None:
         if call.timers is None:
             call.timers = {}
+        elif (earlier := call.timers.get(action.__name__)) is not None:
+            earlier.cancel()
         call.timers[action.__name__] = self.loop.call_later(delay, action, call)
 
     def _insist(self, call: Call) -> None:

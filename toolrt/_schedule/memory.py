@@ -14,21 +14,23 @@ class Memory:
         self._clock = clock
         self._max_results = max_results
         self._max_size = max_size
-        self._entries: OrderedDict[Key, tuple[float, ToolResult]] = OrderedDict()
+        # Each with its expiry and its size.
+        self._entries: OrderedDict[Key, tuple[float, ToolResult, int]] = OrderedDict()
         self._size = 0
 
     def recall(self, key: Key) -> ToolResult | None:
         entry = self._entries.get(key)
         return entry[1] if entry is not None and self._clock() < entry[0] else None
 
-    def store(self, key: Key, result: ToolResult, seconds: float) -> None:
+    def store(self, key: Key, result: ToolResult, seconds: float, size: int) -> None:
         now = self._clock()
+        size += sum(len(part.data) for part in result.parts)
         self._forget(key)
-        self._entries[key] = now + seconds, result
-        self._size += _size_of(result)
+        self._entries[key] = now + seconds, result, size
+        self._size += size
         # The newest always stays, so that even a huge result answers its immediate repeat.
         while len(self._entries) > 1:
-            oldest, (expiry, _) = next(iter(self._entries.items()))
+            oldest, (expiry, _, _) = next(iter(self._entries.items()))
             fits = len(self._entries) <= self._max_results and self._size <= self._max_size
             if fits and now < expiry:
                 break
@@ -36,9 +38,4 @@ class Memory:
 
     def _forget(self, key: Key) -> None:
         if (entry := self._entries.pop(key, None)) is not None:
-            self._size -= _size_of(entry[1])
-
-
-def _size_of(result: ToolResult) -> int:
-    text = result.output if isinstance(result.output, str) else result.content
-    return len(text) + sum(len(part.data) for part in result.parts)
+            self._size -= entry[2]

@@ -38,6 +38,7 @@ class Scheduler:
         self._max_in_flight = max_in_flight
         self._memory = memory
         self._slots = Slots(max_concurrency)
+        self._barred = 0  # Calls with a `barrier`.
         # No lane is empty, and its first call is never `queued`.
         self._lanes: dict[Key, OrderedDict[Call, None]] = {}
 
@@ -61,15 +62,16 @@ class Scheduler:
         if (parent := call.parent) is not None:
             if self.waits_for(call, parent.lineage()):
                 return Verdict.DEADLOCK, None
-            if parent.children is None:
-                parent.children = set()
-            parent.children.add(call)
+            if parent.awaited is None:
+                parent.awaited = set()
+            parent.awaited.add(call)
 
         self.size += 1
         call.state = WAITING
         if turn is not None and (stage := turn.join(call)) is not None:
             stage.held.append(call)
             call.barrier = stage
+            self._barred += 1
             call.holds += 1
         if lane is not None:
             call.holds += call.queued
@@ -111,7 +113,11 @@ class Scheduler:
 
     def stop(self, call: Call, reason: Status, force: bool = False) -> bool:
         """Withdraw a call or ask its body to stop. False if it has to be left to finish."""
-        if call.state is NEW or call.state is ENDED or call.stop is not None:
+        if call.state is NEW or call.state is ENDED:
+            return True
+        if force and call.returned and not call.forced:  # Only force interrupts its middleware.
+            call.stop, call.cancellable = None, False
+        if call.stop is not None:
             return True
         if call.state is not RUNNING:
             call.stop = reason
@@ -129,6 +135,7 @@ class Scheduler:
         for stage in stages:
             for held in stage.turn.replied(call, stage):
                 held.barrier = None
+                self._barred -= 1
                 self.lift(held)
                 if held.claim is not None:
                     held.claim.unbarred()
@@ -140,9 +147,9 @@ class Scheduler:
         self.size -= 1
         if call.memo is not None and result and result.status is Status.OK:  # noqa: SIM102
             if result.reused_from is None:  # Or repeats would keep a result alive for ever.
-                self._memory.store(call.memo, replace(result), call.tool.remember)
-        if call.parent is not None and call.parent.children:
-            call.parent.children.discard(call)
+                self._memory.store(call.memo, replace(result), call.tool.remember, call.size)
+        if call.parent is not None and call.parent.awaited:
+            call.parent.awaited.discard(call)
         if call.gate is not None:
             for successor in self._slots.release(call, call.gate):
                 self._grant(successor)
@@ -157,7 +164,7 @@ class Scheduler:
 
     def waits_for(self, call: Call, others: Collection[Call]) -> bool:
         """Whether the call might be unable to end until one of `others` has."""
-        return waits_for(call, others, self._lanes, self._slots)
+        return waits_for(call, others, self._lanes, self._slots, bool(self._barred))
 
     def _advance(self, call: Call) -> None:
         unlimited = call.limit is None and self._slots.limit is None

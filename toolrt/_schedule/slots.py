@@ -15,13 +15,13 @@ from toolrt._call import Call
 class Gate:
     """One tool's slots and queues. It exists only while some call is in it."""
 
-    __slots__ = ("holders", "nested", "offered", "waiting")
+    __slots__ = ("exempt", "holders", "offered", "waiting")
 
     def __init__(self) -> None:
         self.holders: set[Call] = set()
         # Calls with their tickets. Ordered, because a plain dict is slow to drain from the front.
         self.waiting: OrderedDict[Call, int] = OrderedDict()
-        self.nested: OrderedDict[Call, int] = OrderedDict()  # These need no runtime-wide slot.
+        self.exempt: OrderedDict[Call, int] = OrderedDict()  # These need no runtime-wide slot.
         self.offered = False  # It has an entry in `Slots._offers`.
 
     def fits(self, call: Call) -> bool:
@@ -52,13 +52,12 @@ class Slots:
 
     def acquire(self, call: Call) -> bool:
         """Give the call its slots, or else queue it and return False."""
-        gate = self._gates.get(call.name)
+        gate = self._gates.get(name := _gate_name(call))
         if gate is None:
-            gate = self._gates[call.name] = Gate()
+            gate = self._gates[name] = Gate()
         call.gate = gate
-        nested = call.parent is not None
-        queue = gate.nested if nested else gate.waiting
-        if not queue and gate.fits(call) and (nested or not self.full):
+        queue = gate.exempt if call.exempt else gate.waiting
+        if not queue and gate.fits(call) and (call.exempt or not self.full):
             self._take(gate, call)
             return True
         queue[call] = next(self._tickets)
@@ -71,12 +70,12 @@ class Slots:
         gate.holders.discard(call)
         self._holders.discard(call)
         gate.waiting.pop(call, None)
-        gate.nested.pop(call, None)
+        gate.exempt.pop(call, None)
         granted = []
         while (successor := self._next(gate)) is not None:
             granted.append(successor)
-        if not (gate.holders or gate.waiting or gate.nested):
-            del self._gates[call.name]
+        if not (gate.holders or gate.waiting or gate.exempt):
+            del self._gates[_gate_name(call)]
             if gate.offered:
                 self._offers = [offer for offer in self._offers if offer[1] is not gate]
                 heapq.heapify(self._offers)
@@ -84,19 +83,19 @@ class Slots:
 
     def blockers(self, call: Call) -> Iterator[Call]:
         """The calls whose slots this one has to wait for."""
-        gate = self._gates.get(call.name)
+        gate = self._gates.get(_gate_name(call))
         if gate is not None and not gate.fits(call):
             yield from gate.holders
-        if call.parent is None and self.full:
+        if not call.exempt and self.full:
             yield from self._holders
 
     def _next(self, changed: Gate) -> Call | None:
         """Grant slots to the oldest call that can run, after a change to one gate."""
         self._offer(changed)
-        nested = changed.head(changed.nested) if changed.nested else None
+        exempt = changed.head(changed.exempt) if changed.exempt else None
         while self._offers and not self.full:
             ticket, gate = self._offers[0]
-            if nested is not None and nested[0] < ticket:
+            if exempt is not None and exempt[0] < ticket:
                 break
             heapq.heappop(self._offers)
             gate.offered = False
@@ -107,11 +106,11 @@ class Slots:
                 self._offer(gate)
                 return head[1]
             self._offer(gate)
-        if nested is None:
+        if exempt is None:
             return None
-        del changed.nested[nested[1]]
-        self._take(changed, nested[1])
-        return nested[1]
+        del changed.exempt[exempt[1]]
+        self._take(changed, exempt[1])
+        return exempt[1]
 
     def _offer(self, gate: Gate) -> None:
         if gate.waiting and not gate.offered and (head := gate.head(gate.waiting)) is not None:
@@ -120,5 +119,10 @@ class Slots:
 
     def _take(self, gate: Gate, call: Call) -> None:
         gate.holders.add(call)
-        if call.parent is None:
+        if not call.exempt:
             self._holders.add(call)
+
+
+def _gate_name(call: Call) -> str:
+    """Calls with no limit of their own share a gate, so they never count against a namesake's."""
+    return "" if call.limit is None else call.name

@@ -6,31 +6,38 @@ slot of a full limit is taken to wait for every holder.
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from toolrt._call import READY, RUNNING, Call, Key
+from toolrt._call import NEW, RUNNING, WAITING, Call, Key
 from toolrt._schedule.slots import Slots
 
 
 def waits_for(
-    call: Call, others: Collection[Call], lanes: Mapping[Key, Iterable[Call]], slots: Slots
+    call: Call,
+    others: Collection[Call],
+    lanes: Mapping[Key, Iterable[Call]],
+    slots: Slots,
+    any_barred: bool,
 ) -> bool:
+    # Those queued in a lane want the same tool's slot, so usually only the first tells us more.
+    whole_lanes = any_barred or slots.full
     seen, frontier = {call}, [call]
     cursors: dict[Key, Iterator[Call]] = {}  # Each lane is walked once, however many wait in it.
     passed: set[Call] = set()
 
     def blockers(waiter: Call) -> Iterator[Call]:
         if waiter.state is RUNNING:
-            yield from waiter.children or ()
-        elif waiter.state is not READY:
+            yield from waiter.awaited or ()
+        elif waiter.state in (NEW, WAITING):
             yield from slots.blockers(waiter)
             if waiter.claim is not None:
                 yield from waiter.claim.blockers()
             if waiter.barrier is not None:
                 yield from waiter.barrier.turn.ahead_of(waiter.barrier)
             if waiter.queued and waiter.lane is not None and waiter not in passed:
-                for ahead in cursors.setdefault(waiter.lane, iter(lanes[waiter.lane])):
+                lane = iter(lanes[waiter.lane])
+                for ahead in cursors.setdefault(waiter.lane, lane) if whole_lanes else lane:
                     passed.add(ahead)
                     yield ahead
-                    if ahead is waiter:
+                    if ahead is waiter or not whole_lanes:
                         break
 
     while frontier:

@@ -11,8 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from toolrt import _log
-from toolrt._call import RUNNING, Call
-from toolrt._results.result import Status
+from toolrt._call import Call
 from toolrt._run.outcomes import about
 from toolrt._run.waiting import resolve, wait_out
 
@@ -58,11 +57,13 @@ class Drain:
         self.patience = Patience(runner.loop, runner.grace)
         self.idle = runner.loop.create_future()
         self.done = runner.loop.create_future()
+        self.forced = False
         self._opener = opener
 
     async def run(self) -> None:
         opener = self._opener
-        opener.check_idle()
+        if not opener.busy:
+            resolve(self.idle)
         if not await self.patience.wait(self.idle, self._force):
             self._abandon()
         if opener.owns_catalog:
@@ -73,6 +74,7 @@ class Drain:
         resolve(self.done)
 
     def _force(self) -> None:
+        self.forced = True
         calls = self._opener.calls()
         _report(_log.warning, "close timed out, and is cancelling", calls)
         self._opener.engine.cancel(calls, force=True)
@@ -82,7 +84,7 @@ class Drain:
         engine = self._opener.engine
         for call in self._opener.calls():
             _log.error("call abandoned", **about(call))
-            engine.conclude(call, engine.outcomes.say(call, Status.CANCELLED, "outcome_unknown"))
+            engine.conclude(call, engine.outcomes.cut_short(call))
         engine.carry_out()
 
 
@@ -90,15 +92,17 @@ def begin_close(opener: Opener, timeout: float | None) -> Drain | None:
     """Start closing, or join a close. Gives None if there is nothing left to wait for."""
     if opener.accepting:
         opener.accepting = False
-        if not opener.busy and not (opener.owns_catalog and opener.catalog.has_toolsets):
+        engine = opener.engine
+        if opener.busy or (opener.owns_catalog and opener.catalog.has_toolsets):
+            opener.drain = Drain(opener)
+            engine.runner.serve("toolrt drain", opener.drain.run)
+        else:
             if opener.owns_catalog:
                 opener.catalog.close()
             opener.leave()
-            return None
-        drain = opener.drain = Drain(opener)
-        opener.engine.cancel(call for call in opener.calls() if call.cancellable)
-        _report(_log.info, "close is waiting", opener.calls())
-        opener.engine.runner.serve("toolrt drain", drain.run)
+        if calls := opener.conversation.calls:
+            engine.cancel(call for call in calls if call.cancellable and _is_left(call, opener))
+            _report(_log.info, "close is waiting", opener.calls())
     if opener.drain is not None:
         opener.drain.patience.limit(timeout)
     return opener.drain
@@ -108,23 +112,26 @@ async def await_close(
     engine: Engine, done: asyncio.Future[None], calls: Callable[[], list[Call]]
 ) -> None:
     """Wait for a close, but never for the caller itself, or for what waits for the caller."""
-    caller = engine.runner.current.get()
-    if caller is None or caller.state is not RUNNING:
-        if not engine.runner.in_service.get():  # The close waits for listeners and toolsets.
-            await wait_out(done)
+    caller = engine.runner.caller()
+    if caller is None and not engine.runner.in_hook():
+        await wait_out(done)
         return
-    engine.closers.add(caller)
-    try:
-        blocked = set().union(*(closer.lineage() for closer in engine.closers))
-        pending = calls()
-        free = [call for call in pending if not engine.scheduler.waits_for(call, blocked)]
-        if len(free) == len(pending):
-            await wait_out(done)
-        for call in free:
-            while not call.concluded:
-                await wait_out(call.next_result(engine.runner.loop))
-    finally:
-        engine.closers.discard(caller)
+    pending = calls()
+    lineage = set() if caller is None else caller.lineage()
+    free = [call for call in pending if not engine.scheduler.waits_for(call, lineage)]
+    if caller is not None:  # So that none of them comes to wait for the caller in turn.
+        caller.awaited = {*free, *(caller.awaited or ())}
+    if caller is not None and len(free) == len(pending) and not engine.runner.in_hook():
+        await wait_out(done)
+    for call in free:
+        while not call.concluded:
+            await wait_out(call.next_result(engine.runner.loop))
+
+
+def _is_left(call: Call, closer: Opener) -> bool:
+    """Whether the closer was the last open session of those that made or redelivered a call."""
+    parties = {call.opener, *(call.sharers or ())}
+    return closer in parties and not any(party.accepting for party in parties)
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -135,6 +142,6 @@ def check_timeout(timeout: float | None) -> None:
 def _report(log: Callable[..., None], event: str, calls: list[Call]) -> None:
     if calls:
         fields = [about(call) for call in calls[:20]]
-        names = ", ".join(f"{each['name']} ({each['call_id']})" for each in fields)
+        names = ", ".join(f"{each['tool']} ({each['call_id']})" for each in fields)
         place = {key: fields[0][key] for key in ("session_id", "tenant")}
         log(event, count=len(calls), calls=names, **place)

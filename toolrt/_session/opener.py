@@ -69,7 +69,7 @@ class Opener:
         self.engine.openers.remove(self)
         self.drain = None
         while self.watchers:
-            self.catalog.watchers.remove(self.watchers.pop())
+            del self.catalog.watchers[self.watchers.pop()]
         conversation.openers -= 1
         if not conversation.openers:
             del self.engine.conversations[conversation.key]
@@ -79,13 +79,19 @@ class Opener:
         conversation.mailbox.wake()
 
     def check_accepting(self) -> None:
-        if not self.accepting:
+        """A body that a close is waiting for may still make the calls that it needs to finish."""
+        if self.accepting:
+            return
+        caller = self.engine.runner.caller()
+        if self.drain is None or self.drain.forced or caller is None or caller.opener is not self:
             raise ClosedError("This runtime or session is not open: use it inside `async with`.")
 
     def calls(self) -> list[Call]:
         return [call for call in self.conversation.calls if call.opener is self]
 
-    def check_idle(self) -> None:
+    def release(self) -> None:
+        """Count one call or event as done."""
+        self.busy -= 1
         if not self.busy and self.drain is not None:
             resolve(self.drain.idle)
 
@@ -93,21 +99,20 @@ class Opener:
         """Stop following the runtime's tools."""
         catalog = Catalog(self.engine, tools, self.calls)
         for watcher in self.watchers:
-            self.catalog.watchers.remove(watcher)
-        catalog.watchers += self.watchers
+            catalog.watchers[watcher] = self.catalog.watchers.pop(watcher)
         self.catalog, self.owns_catalog = catalog, True
         if self.accepting:
-            catalog.open()
+            catalog.open(changed=True)
 
     def watch_tools(self, watcher: Callable[[], object]) -> Callable[[], None]:
         own = partial(watcher)  # A fresh object, as one function may watch twice.
         self.watchers.append(own)
-        self.catalog.watchers.append(own)
+        self.catalog.watchers[own] = None
 
         def stop() -> None:
             if own in self.watchers:
                 self.watchers.remove(own)
-                self.catalog.watchers.remove(own)
+                del self.catalog.watchers[own]
 
         return stop
 
@@ -115,7 +120,7 @@ class Opener:
         try:
             return tool.enabled is None or bool(tool.enabled(self.userdata))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            _log.error("enabled failed, so the tool is hidden", error, name=tool.name)
+            _log.error("enabled failed, so the tool is hidden", error, tool=tool.name)
             return False
 
     def nearest(self, name: str) -> list[str]:

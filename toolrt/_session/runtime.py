@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from toolrt._catalog.catalog import Catalog, Ready
-from toolrt._delivery.events import Listener, subscribe
+from toolrt._delivery.events import Listener
 from toolrt._delivery.stats import ToolStats
 from toolrt._engine import Engine
 from toolrt._errors import ClosedError
@@ -120,7 +120,7 @@ class Runtime(Session[UserData]):
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         """Hear the events of every session's calls; otherwise as `Session.subscribe`."""
-        return subscribe(self._engine.events.listeners, listener)
+        return self._engine.events.subscribe(self._engine.events.listeners, listener)
 
     def set_tools(self, tools: Tools[UserData]) -> Awaitable[None]:
         """As `Session.set_tools`, here and in every session that has no tools of its own."""

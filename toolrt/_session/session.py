@@ -13,12 +13,12 @@ from toolrt._catalog.catalog import Ready
 from toolrt._catalog.toolset import Toolset
 from toolrt._define.options import ToolFlag
 from toolrt._define.tool import Tool
-from toolrt._delivery.events import Listener, subscribe
-from toolrt._errors import NotCancellableError
+from toolrt._delivery.events import Listener
 from toolrt._request import Arguments, ToolCall
-from toolrt._results.result import Status, ToolResult
+from toolrt._results.result import ToolResult
 from toolrt._run.waiting import is_due, tick
 from toolrt._schedule.turn import Turn
+from toolrt._session.cancelling import cancel_by_id, give_up
 from toolrt._session.closing import await_close, begin_close, check_timeout
 from toolrt._session.handle import CallHandle, CallSnapshot, snapshot
 from toolrt._session.opener import Opener
@@ -31,7 +31,6 @@ Tools: TypeAlias = (
 # A refusal or an eager body needs no suspension, so a loop of them would starve other tasks.
 _MAX_UNSUSPENDED = 16
 _SHORT_BODY_STEPS = (1, 2)
-_STOPPED = (Status.CANCELLED, Status.REPLACED, Status.TIMED_OUT)
 
 
 class Session(Generic[UserData]):
@@ -83,7 +82,7 @@ class Session(Generic[UserData]):
                 self._unsuspended = 0
                 await tick()
         except BaseException:
-            self._give_up([call])
+            give_up(self._opener, [call])
             raise
         return self._opener.conversation.mailbox.take_reply(call)
 
@@ -110,7 +109,7 @@ class Session(Generic[UserData]):
                 if call.reply is None:
                     await call.next_result(self._engine.runner.loop)
         except BaseException:
-            self._give_up(admitted)
+            give_up(opener, admitted)
             raise
         return list(map(opener.conversation.mailbox.take_reply, admitted))
 
@@ -146,30 +145,16 @@ class Session(Generic[UserData]):
                 others under the id are still stopped.
             CancelUnknownError: With a coordinator, no worker acknowledged the cancel.
         """
-        engine = self._engine
-        calls = self._opener.conversation.find(call_id)
-        # A redelivery of another worker's call ends when that call does.
-        calls = [call for call in calls if call.claim is None or not call.claim.following]
-        unstoppable = engine.cancel(calls)
-        caller = engine.runner.current.get()
-        lineage = set() if caller is None else caller.lineage()
-        stopped = False
-        if engine.remote is not None and engine.accepting:
-            stopped = await engine.remote.cancel(self._opener, call_id, found=bool(calls))
-        for call in calls:
-            if call.stop is not None:
-                stopped |= call in lineage or (await call.until_concluded()).status in _STOPPED
-        for call in unstoppable:
-            why = "has committed" if call.tool._plan.cancellable else "is not CANCELLABLE"
-            raise NotCancellableError(f"Call {call_id!r} to {call.name!r} has started and {why}.")
-        return stopped
+        return await cancel_by_id(self._opener, call_id)
 
     def interrupt(self, background: bool = False) -> None:
         """The user barged in: cancel the CANCELLABLE calls, the background ones only if asked."""
         calls = self._opener.conversation.calls
         if calls and not self._engine.runner.on_loop():
             raise RuntimeError("Interrupt on the runtime's event loop: use call_soon_threadsafe.")
-        self._engine.cancel(c for c in calls if c.cancellable and (background or c.reply is None))
+        self._engine.cancel(
+            c for c in calls if c.cancellable and (background or not c.in_background())
+        )
 
     def in_flight(self, name: str | None = None) -> list[CallSnapshot]:
         """List the conversation's calls in flight, or one tool's, oldest first."""
@@ -197,7 +182,7 @@ class Session(Generic[UserData]):
 
         The listener may be async, and then a close waits for it. One that raises is logged.
         """
-        return subscribe(self._opener.listeners, listener)
+        return self._engine.events.subscribe(self._opener.listeners, listener)
 
     @property
     def tools(self) -> list[Tool[Any, UserData, Any]]:
@@ -230,6 +215,7 @@ class Session(Generic[UserData]):
         if opener.owns_catalog:
             try:
                 await opener.catalog.ready()
+                opener.check_accepting()
             except BaseException:
                 await self.aclose()
                 raise
@@ -250,11 +236,3 @@ class Session(Generic[UserData]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-    def _give_up(self, calls: list[Call]) -> None:
-        if self._engine.runner.loop.is_closed():  # The caller is being garbage collected.
-            return
-        for call in calls:
-            call.wanted -= 1
-            self._opener.conversation.mailbox.hand_back(call)
-        self._engine.cancel(call for call in calls if call.cancellable and not call.wanted)

@@ -1,0 +1,42 @@
+"""Which calls are stopped when the host cancels an id, or a caller gives up."""
+
+from toolrt._call import Call
+from toolrt._errors import NotCancellableError
+from toolrt._results.result import Status
+from toolrt._session.opener import Opener
+
+_STOPPED = (Status.CANCELLED, Status.REPLACED, Status.TIMED_OUT)
+
+
+async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None) -> bool:
+    """See `Session.cancel`."""
+    engine = opener.engine
+    calls = [
+        call
+        for call in opener.conversation.find(call_id)
+        # A redelivery of another worker's call ends when that call does.
+        if call is not besides and (call.claim is None or not call.claim.following)
+    ]
+    unstoppable = engine.cancel(calls)
+    caller = engine.runner.caller()
+    lineage = set() if caller is None else caller.lineage()
+    stopped = False
+    if engine.remote is not None and engine.accepting:
+        stopped = await engine.remote.cancel(opener, call_id, found=bool(calls))
+    for call in calls:
+        if call.stop is not None:
+            stopped |= call in lineage or (await call.until_concluded()).status in _STOPPED
+    for call in unstoppable:
+        why = "has committed" if call.tool._plan.cancellable else "is not CANCELLABLE"
+        raise NotCancellableError(f"Call {call_id!r} to {call.name!r} has started and {why}.")
+    return stopped
+
+
+def give_up(opener: Opener, calls: list[Call]) -> None:
+    """Hand back a cancelled caller's claims, and cancel what nobody else wants."""
+    if opener.engine.runner.loop.is_closed():  # The caller is being garbage collected.
+        return
+    for call in calls:
+        call.wanted -= 1
+        opener.conversation.mailbox.hand_back(call)
+    opener.engine.cancel(call for call in calls if call.cancellable and not call.wanted)
