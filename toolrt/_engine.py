@@ -41,7 +41,7 @@ class Engine:
         self.tally = Tally()
         self.remote: Remote | None = None
         self.accepting = False  # Started, and not closing.
-        self.openers: set[Opener] = set()  # From their opening until their drain has finished.
+        self.openers: dict[Opener, None] = {}  # From their opening until they have drained.
         self.conversations: dict[tuple[str | None, str | None], Conversation] = {}
         self._carrying_out = False
 

@@ -192,3 +192,11 @@ async def test_a_barge_in_spares_the_nested_calls_of_a_background_call(start):
     rt.interrupt()
     probe.finish(1)
     assert (await handle.result()).content == "ok"
+
+
+async def test_take_updates_can_leave_some(start):
+    rt = await start()
+    for call_id in "abc":
+        rt.submit("nope", call_id=call_id)
+    taken = rt.take_updates(lambda result: result.call_id == "b") + rt.take_updates()
+    assert [result.call_id for result in taken] == ["b", "a", "c"]

@@ -217,7 +217,7 @@ def test_a_loop_that_ends_without_a_close_does_not_hang():
             task.cancel()
 
     asyncio.run(main())
-    torn, unstarted = rt.take_updates()
+    torn, unstarted = sorted(rt.take_updates(), key=lambda result: result.status != "error")
     assert "outcome is unknown" in torn.content
     assert "never started" in unstarted.content
     assert probe.starts == [1]
@@ -327,3 +327,12 @@ async def test_a_runtime_that_abandoned_a_listener_can_start_and_close_again(sta
     await settle()
     async with rt:
         assert (await rt.call("nope")).status == "unknown_tool"
+
+
+async def test_every_session_refuses_before_a_runtime_s_close_cancels_anything(start, caplog):
+    rt = await start(Probe(flags=CANCELLABLE).tool)
+    async with rt.session("a") as first, rt.session("b") as second:
+        first.subscribe(lambda event: second.submit("nope"))
+        first.submit("job", {"n": 1})
+        await rt.aclose()
+    assert (second.take_updates(), "ClosedError" in caplog.text) == ([], True)

@@ -7,6 +7,7 @@ never reaches the history ahead of its reply.
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Callable
 
 from toolrt import _log
 from toolrt._call import Call
@@ -68,9 +69,10 @@ class Mailbox:
             call.latest_told = True
             self._put(call, latest)
 
-    def take_all(self) -> list[ToolResult]:
-        results = list(self.untaken.values())
-        self.untaken.clear()
+    def take_all(self, where: Callable[[ToolResult], bool] | None) -> list[ToolResult]:
+        results = list(filter(where, self.untaken.values()))
+        for result in results:
+            del self.untaken[id(result)]
         return results
 
     async def wait(self) -> None:

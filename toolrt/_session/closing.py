@@ -88,24 +88,25 @@ class Drain:
         engine.carry_out()
 
 
-def begin_close(opener: Opener, timeout: float | None) -> Drain | None:
-    """Start closing, or join a close. Gives None if there is nothing left to wait for."""
-    if opener.accepting:
+def begin_close(openers: list[Opener], timeout: float | None) -> None:
+    """Start closing, or join a close. An opener with something to wait for is left a `drain`."""
+    fresh = [opener for opener in openers if opener.accepting]
+    for opener in fresh:  # All refuse before any cancels, as a cancel may reach a listener.
         opener.accepting = False
-        engine = opener.engine
         if opener.busy or (opener.owns_catalog and opener.catalog.has_toolsets):
             opener.drain = Drain(opener)
-            engine.runner.serve("toolrt drain", opener.drain.run)
+            opener.engine.runner.serve("toolrt drain", opener.drain.run)
         else:
             if opener.owns_catalog:
                 opener.catalog.close()
             opener.leave()
+    for opener in fresh:
         if calls := opener.conversation.calls:
-            engine.cancel(call for call in calls if call.cancellable and _is_left(call, opener))
+            opener.engine.cancel(c for c in calls if c.cancellable and _is_left(c, opener))
             _report(_log.info, "close is waiting", opener.calls())
-    if opener.drain is not None:
-        opener.drain.patience.limit(timeout)
-    return opener.drain
+    for opener in openers:
+        if opener.drain is not None:
+            opener.drain.patience.limit(timeout)
 
 
 async def await_close(

@@ -38,8 +38,7 @@ class Lifetime:
             return
         self._engine.accepting = False
         self._patience.limit(timeout)
-        for opener in list(self._engine.openers):
-            begin_close(opener, timeout)
+        begin_close(list(self._engine.openers), timeout)
         resolve(self._closing)
 
     async def _hold(self) -> None:

@@ -58,7 +58,7 @@ class Opener:
         own = self.conversation
         self.conversation = engine.conversations.setdefault(own.key, own)
         self.conversation.openers += 1
-        engine.openers.add(self)
+        engine.openers[self] = None
         self.accepting = True
         if self.owns_catalog:
             self.catalog.open()
@@ -66,7 +66,7 @@ class Opener:
     def leave(self) -> None:
         """The last step of a close."""
         conversation = self.conversation
-        self.engine.openers.remove(self)
+        del self.engine.openers[self]
         self.drain = None
         while self.watchers:
             del self.catalog.watchers[self.watchers.pop()]

@@ -163,9 +163,12 @@ class Session(Generic[UserData]):
         calls = list(self._opener.conversation.calls)
         return [snapshot(call) for call in calls if name is None or call.name == name]
 
-    def take_updates(self) -> list[ToolResult]:
-        """Take the results that nobody has received, oldest first. Works after closing too."""
-        return self._opener.conversation.mailbox.take_all()
+    def take_updates(self, where: Callable[[ToolResult], bool] | None = None) -> list[ToolResult]:
+        """Take the results that nobody has received, oldest first. Works after closing too.
+
+        Results that fail `where` are left for later.
+        """
+        return self._opener.conversation.mailbox.take_all(where)
 
     async def updates(self) -> AsyncIterator[list[ToolResult]]:
         """Give each batch of `take_updates()` as it comes, until the session has closed."""
@@ -227,7 +230,8 @@ class Session(Generic[UserData]):
         `cancel_grace` they are abandoned. If the caller is cancelled, it still waits.
         """
         check_timeout(timeout)
-        if (drain := begin_close(self._opener, timeout)) is not None:
+        begin_close([self._opener], timeout)
+        if (drain := self._opener.drain) is not None:
             await await_close(self._engine, drain.done, self._opener.calls)
 
     async def __aenter__(self) -> Self:
