@@ -120,6 +120,22 @@ async def test_a_background_result_follows_its_reply(serve):
     assert host.session.take_updates() == []
 
 
+@pytest.mark.parametrize("host_type", [PydanticAI, LangChain], indirect=True)
+async def test_a_shared_runtime_keeps_a_late_result_from_other_users(start, host_type):
+    book = Gate(updates=["looking"])
+    runtime = await start(book.tool)
+    alice, bob = host_type(runtime), host_type(runtime)
+    finished = finishing(runtime, "c1")
+    await alice.ask(call("book", seat=9))
+    await alice.idle()
+    book.open.set()
+    await finished.wait()
+    assert "seat 9" not in (await bob.chat()).text
+    await alice.hears("book got seat 9")
+    await alice.close()
+    await bob.close()
+
+
 async def test_a_result_follows_a_timeout_that_could_not_stop_the_body(serve):
     book = Gate(timeout=0.001)
     host = await serve(book.tool)

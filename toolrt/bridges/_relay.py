@@ -1,9 +1,10 @@
 """What every bridge does: mirror a session's tools, and pass the framework's calls to it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
+from functools import cache
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from toolrt import CallHandle, CallProgress, Event, Session, Tool, ToolCall, ToolResult, Turn
@@ -73,6 +74,14 @@ class Relay(Generic[Native]):
         finally:
             if self._reporters.pop(handle.call_id, None) and not self._reporters:
                 self._unsubscribe()
+
+    def take_updates(self, call_ids: Callable[[], Container[str | None]]) -> list[ToolResult]:
+        """Take the late results for a history, given the way to find the ids of its calls."""
+        if self.session.id is not None:
+            return self.session.take_updates()
+        # A runtime may serve many users, and one's result must not enter another's history.
+        known = cache(call_ids)
+        return self.session.take_updates(lambda r: (r.parent or r.call_id) in known())
 
     def _route(self, event: Event) -> object:
         if isinstance(event, CallProgress) and (report := self._reporters.get(event.call_id)):

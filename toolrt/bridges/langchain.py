@@ -51,7 +51,7 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         self._offered = {tool.name: tool for tool in self.tools}
 
     async def abefore_model(self, state: AgentState[Any], runtime: object) -> dict[str, Any] | None:
-        updates = self._relay.session.take_updates()
+        updates = self._relay.take_updates(lambda: _call_ids(state["messages"]))
         return {"messages": openai_chat.render(updates, calls=[])} if updates else None
 
     async def awrap_model_call(
@@ -87,6 +87,11 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
 
     def _owns(self, tool: object) -> bool:
         return isinstance(tool, SessionTool) and tool.relay is self._relay
+
+
+def _call_ids(messages: Sequence[AnyMessage]) -> set[str | None]:
+    turns = (message for message in messages if isinstance(message, AIMessage))
+    return {call["id"] for turn in turns for call in turn.tool_calls}
 
 
 def _answered(messages: Sequence[AnyMessage], names: Container[str]) -> list[AnyMessage]:

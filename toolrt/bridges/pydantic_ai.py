@@ -69,7 +69,7 @@ class SessionToolset(AbstractToolset[Any]):
     async def for_run_step(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
         self._relay.next_turn()
         if ctx.pending_messages is not None:
-            ctx.enqueue(*map(_update, self._relay.session.take_updates()))
+            ctx.enqueue(*map(_update, self._relay.take_updates(lambda: _call_ids(ctx))))
         return self
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
@@ -128,6 +128,11 @@ def _define(declared: Declared) -> ToolDefinition:
         parameters_json_schema=schema,
         sequential=tool.sequential,
     )
+
+
+def _call_ids(ctx: RunContext[Any]) -> set[str]:
+    turns = (message for message in ctx.messages if message.kind == "response")
+    return {call.tool_call_id for turn in turns for call in turn.tool_calls}
 
 
 def _content(result: ToolResult) -> str | list[str | BinaryContent]:
