@@ -11,10 +11,11 @@ from fastapi import FastAPI
 from mcp.server.auth.settings import AuthSettings
 
 from docs.examples import mcp_mounted
-from tests.mcp import shop
+from tests.mcp import conformance, shop
 from tests.mcp.helpers import begin, both_eras, connect, on_http, status, text
+from toolrt import tool
 from toolrt.cli import main
-from toolrt.mcp import Server, SharedToken
+from toolrt.mcp import Identity, Server, SharedToken
 
 SECRET = "0123456789abcdef"
 INITIALIZE = {
@@ -29,12 +30,12 @@ INITIALIZE = {
 }
 
 
-async def knock(url, headers=(), app=None):
-    """Give the status of a handshake. With `app` it is a function call, and uses no socket."""
+async def knock(url, headers=(), app=None, body=INITIALIZE):
+    """Give the status of a request. With `app` it is a function call, and uses no socket."""
     transport = app and httpx2.ASGITransport(app)
     async with httpx2.AsyncClient(transport=transport, verify=False) as http:
         headers = {"Accept": "application/json, text/event-stream", **dict(headers)}
-        return (await http.post(url, json=INITIALIZE, headers=headers)).status_code
+        return (await http.post(url, json=body, headers=headers)).status_code
 
 
 @pytest.fixture
@@ -162,3 +163,24 @@ async def test_cancelling_the_server_drains_it(mode):
     assert serving.cancelled()
     ours = [task for task in asyncio.all_tasks() - before if "toolrt" in repr(task.get_coro())]
     assert ours == []
+
+
+@pytest.mark.parametrize("identify", [None, lambda request, token: Identity()])
+async def test_a_routing_header_must_match_its_argument(identify):
+    routed = tool(name="routed", parameters=conformance.HEADER, execute=lambda args, ctx: "ran")
+    app = Server([routed], identify=identify).asgi()
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    params = {"name": "routed", "arguments": {"region": "eu"}, "_meta": meta}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    headers = {
+        "Mcp-Protocol-Version": "2026-07-28",
+        "Mcp-Method": "tools/call",
+        "Mcp-Name": "routed",
+    }
+    async with app.lifespan():
+        for region, expected in [("eu", 200), ("us", 400)]:
+            sent = headers | {"Mcp-Param-Region": region}
+            assert await knock("http://localhost/mcp", sent, app, body) == expected

@@ -135,8 +135,8 @@ async def test_a_result_that_nobody_waits_for_is_logged_and_not_kept(caplog):
         # The host started the runtime, so it is still open.
         assert (await runtime.call("add", {"a": 1})).output == 2
     assert [line.split(" call_id")[0] for line in caplog.messages] == [
-        "result not delivered name='book'",
-        "result not delivered name='overrun'",
+        "result not delivered tool='book'",
+        "result not delivered tool='overrun'",
     ]
 
 
@@ -158,7 +158,8 @@ async def test_a_flood_of_progress_keeps_its_newest_and_a_nested_call_adds_none(
 
     async with Client(Server([flood, inner]).sdk, mode="legacy") as client:
         await client.call_tool("flood", progress_callback=heard)
-    assert reports == [(done, None, None) for done in range(49_900, 50_000)]
+    assert len(reports) <= 101  # An eager loop sends the first at once.
+    assert reports[-100:] == [(done, None, None) for done in range(49_900, 50_000)]
 
 
 async def test_a_call_that_outlives_its_client_can_still_make_nested_calls():

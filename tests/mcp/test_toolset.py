@@ -54,6 +54,8 @@ async def until_offered(runtime, name):
 async def test_policies_cancels_progress_changes_and_media_over_http(mode):
     server = Server(shop.build(), auth=SharedToken(SECRET))
     async with on_http(server) as url:
+        with pytest.raises(ConnectionError, match="HTTP 401"):
+            await Runtime(MCPToolset(url, client_options={"mode": mode})).start()
         toolset = MCPToolset(
             url,
             headers={"Authorization": f"Bearer {SECRET}"},

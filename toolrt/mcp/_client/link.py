@@ -81,6 +81,8 @@ class Link:
                     await self._follow(client)
         except Exception as error:
             self._failure = _describe(error)
+            if (status := self._address.last_status or 0) >= 300:
+                self._failure += f" (HTTP {status})"
             if self._client is not None:
                 self._warn("MCP connection failed", error)
         finally:

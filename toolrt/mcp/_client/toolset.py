@@ -114,7 +114,7 @@ class MCPToolset(Toolset):
                 if local and offered.setdefault(portable_name(local.name), local) is not local:
                     raise ValueError(f"another tool is also {portable_name(local.name)!r}")
             except (TypeError, ValueError) as error:
-                _log.error("MCP tool left out", None, name=remote.name, reason=str(error))
+                _log.error("MCP tool left out", None, tool=remote.name, reason=str(error))
             self._known.setdefault(remote.name, (remote, local))
         if tuple(offered.values()) != self.tools:
             self.set_tools(offered.values())

@@ -25,6 +25,7 @@ class Address:
     def __init__(
         self, target: Target, headers: Mapping[str, str] | None, auth: httpx2.Auth | None
     ) -> None:
+        self.last_status: int | None = None  # The SDK's errors leave it out.
         self._headers, self._auth = headers, auth
         self._target: str | StdioServerParameters | Server[Any] | MCPServer[Any]
         if isinstance(target, str):
@@ -50,15 +51,20 @@ class Address:
             return self._open(self._target, ended)
         return self._target
 
+    async def _note_status(self, response: httpx2.Response) -> None:
+        self.last_status = response.status_code
+
     @asynccontextmanager
     async def _open(
         self, target: str | StdioServerParameters, ended: Callable[[], None]
     ) -> AsyncIterator[tuple[Any, Any]]:
         async with AsyncExitStack() as stack:
             if isinstance(target, str):
+                self.last_status = None
                 http = httpx2.AsyncClient(
                     headers=self._headers,
                     auth=self._auth,
+                    event_hooks={"response": [self._note_status]},
                     timeout=httpx2.Timeout(30, read=300),
                     # Each call holds a connection, and a cancel must not queue behind them.
                     limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),

@@ -11,6 +11,7 @@ import anyio
 import mcp_types as types
 from mcp import MCPError
 from mcp.server.context import HandlerResult
+from mcp.shared.inbound import decode_header_value
 
 from toolrt import (
     CallHandle,
@@ -68,7 +69,12 @@ class Service:
             raise MCPError(types.INVALID_PARAMS, "Invalid cursor: the list has only one page")
         if self.life.stopping.is_set():  # The toolsets may have gone, and the list would be short.
             raise MCPError(types.INTERNAL_ERROR, "The server is shutting down")
-        tools = list(map(wire.declaration, (await self._session(ctx)).tools))
+        offered = (await self._session(ctx)).tools
+        headers = {} if ctx.request is None or has_handshake(ctx) else ctx.request.headers
+        if headers.get("mcp-method") == "tools/call":  # The SDK asks, to check a call's headers.
+            called = decode_header_value(headers.get("mcp-name"))
+            offered = [tool for tool in offered if wire.name_of(tool) == called]
+        tools = list(map(wire.declaration, offered))
         return {"resultType": "complete", "tools": tools, "ttlMs": 0, "cacheScope": "private"}
 
     async def call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> HandlerResult:
@@ -111,7 +117,7 @@ class Service:
                 reach = tool.duplicate_within
                 alone = reach == "session" or (reach == "tenant" and session.tenant is None)
                 if alone and (tool.on_duplicate != "allow" or tool.remember):
-                    _log.warning(_IDLE_POLICY, None, name=name)
+                    _log.warning(_IDLE_POLICY, None, tool=name)
 
     async def _run(
         self,
@@ -171,5 +177,5 @@ async def _see_out(life: Life, session: Session, handle: CallHandle, cancel: boo
     finally:
         await life.close(session)
     log = _log.info if result.status is Status.CANCELLED else _log.warning
-    about = {"name": result.name, "call_id": result.call_id, "status": result.status.value}
+    about = {"tool": result.name, "call_id": result.call_id, "status": result.status.value}
     log("result not delivered", None, **about, session_id=session.id, tenant=session.tenant)

@@ -15,13 +15,20 @@ _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _PROMISE = " Its result will follow."
 
 
+def name_of(tool: Tool[Any, Any, Any]) -> str:
+    return tool.name if _NAME.fullmatch(tool.name) else portable_name(tool.name)
+
+
 def declaration(tool: Tool[Any, Any, Any]) -> dict[str, Any]:
     schema = tool.json_schema
     for key, value in schema.get("properties", {}).items():
         if isinstance(value, bool):  # Before 2026, a property's schema has to be an object.
             schema["properties"][key] = {} if value else {"not": {}}
-    name = tool.name if _NAME.fullmatch(tool.name) else portable_name(tool.name)
-    return {"name": name, "description": encodable(tool.description), "inputSchema": schema}
+    return {
+        "name": name_of(tool),
+        "description": encodable(tool.description),
+        "inputSchema": schema,
+    }
 
 
 def answer(result: ToolResult, version: str) -> dict[str, Any]:
