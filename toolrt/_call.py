@@ -91,7 +91,7 @@ class Call:
         self.gate: Gate | None = None  # Set while it holds, or waits for, a slot.
         self.barrier: Stage | None = None  # Set while one of the holds is its turn's.
         self.stages: tuple[Stage, ...] = ()  # The stages that wait for its reply.
-        # What its body is taken to wait for: nested calls, and those of a session that it closes.
+        # What its body is taken to wait for: nested calls, and those that it closes or cancels.
         self.awaited: set[Call] | None = None
 
         # Runner

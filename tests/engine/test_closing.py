@@ -336,3 +336,21 @@ async def test_every_session_refuses_before_a_runtime_s_close_cancels_anything(s
         first.submit("job", {"n": 1})
         await rt.aclose()
     assert (second.take_updates(), "ClosedError" in caplog.text) == ([], True)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_body_that_closes_and_one_that_cancels_it_do_not_deadlock(start, order):
+    @tool(flags=CANCELLABLE)
+    async def hang_up(ctx: RunContext):
+        with anyio.CancelScope(shield=True):
+            await asyncio.sleep(0)
+            await ctx.session.aclose()
+
+    @tool
+    async def stop(ctx: RunContext):
+        await asyncio.sleep(0)
+        await ctx.session.cancel("a")
+
+    rt = await start(hang_up, stop)
+    replies = await rt.call_all([ToolCall("hang_up", call_id="a"), ToolCall("stop")][::order])
+    assert [reply.status for reply in replies] == ["ok", "ok"]

@@ -24,8 +24,14 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
     if engine.remote is not None and engine.accepting:
         stopped = await engine.remote.cancel(opener, call_id, found=bool(calls))
     for call in calls:
-        if call.stop is not None:
-            stopped |= call in lineage or (await call.until_concluded()).status in _STOPPED
+        if call.stop is None:
+            continue
+        if engine.scheduler.waits_for(call, lineage):  # Its end cannot come before the caller's.
+            stopped = True
+            continue
+        if caller is not None:
+            caller.awaited = {call, *(caller.awaited or ())}
+        stopped |= (await call.until_concluded()).status in _STOPPED
     for call in unstoppable:
         why = "has committed" if call.tool._plan.cancellable else "is not CANCELLABLE"
         raise NotCancellableError(f"Call {call_id!r} to {call.name!r} has started and {why}.")
