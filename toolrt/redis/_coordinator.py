@@ -69,22 +69,22 @@ class RedisCoordinator:
         self._own_client: Redis | None = None
         self._cancellers: set[Canceller] = set()
         self._listener: asyncio.Task[None] | None = None
-        self._listened = asyncio.Event()
 
     async def start(self, spawn: Spawn) -> None:
         """Begin to connect. It does not wait for Redis, so tools that need none can run."""
         if self._shards:
             raise RuntimeError("This RedisCoordinator is in use. Give each runtime its own.")
         client = self._redis
-        if isinstance(client, str):  # A shard knows what is safe to send again; redis-py does not.
-            client = self._own_client = Redis.from_url(client, retry=Retry(NoBackoff(), 0))
+        if isinstance(client, str):  # The shards do their own timing out and trying again.
+            client = self._own_client = Redis.from_url(
+                client, retry=Retry(NoBackoff(), 0), socket_timeout=None
+            )
         # Not before now, so that workers forked from one process get different ids.
         link = self._link = Link(client, self._prefix)
         tags = range(CLUSTER_SHARDS if isinstance(client, RedisCluster) else 1)
         self._shards = [
             Shard(link, spawn, self._prefix, tag, self._lease, self._timeout) for tag in tags
         ]
-        self._listened = asyncio.Event()
         spawn("toolrt redis listener", self._listen)
 
     async def aclose(self) -> None:
@@ -92,16 +92,17 @@ class RedisCoordinator:
         try:
             for canceller in list(self._cancellers):
                 canceller.abandon()
-            if self._listener is not None:
+            while self._listener is not None:  # On Python 3.11, `wait_for` can swallow a cancel.
                 self._listener.cancel()
+                await asyncio.wait([self._listener], timeout=self._timeout)
             for shard in self._shards:
                 await shard.flush()
-            await self._listened.wait()
         finally:
             for shard in self._shards:
                 shard.close()
             self._shards = []
             client, self._own_client = self._own_client, None
+            await self._link.hang_up()
             if client is not None:
                 await client.aclose()
 
@@ -145,7 +146,6 @@ class RedisCoordinator:
             await self._link.listen(self._wake)
         finally:
             self._listener = None
-            self._listened.set()
 
     def _wake(self, key: str | None) -> None:
         for shard in self._shards:

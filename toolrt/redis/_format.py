@@ -12,12 +12,12 @@ MAX_RESULT_BYTES = 16 << 20
 UNREADABLE = "unreadable"
 
 # ASCII throughout, because Lua's JSON refuses the lone surrogates that a model can send.
-encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
+_encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
 
 
 def digest(*parts: object) -> str:
     """Name some values. JSON keeps them apart, whatever characters they hold."""
-    return blake2b(encode(parts).encode(), digest_size=16).hexdigest()
+    return blake2b(_encode(parts).encode(), digest_size=16).hexdigest()
 
 
 class Entry(NamedTuple):
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
         """Give the entry with its `text` brought up to date."""
         # sync.lua finds the worker at the very start.
         fields = {"worker": self.worker, "version": VERSION, "entry": self[3:]}
-        return Entry(self.ticket, encode(fields), *self[2:])
+        return Entry(self.ticket, _encode(fields), *self[2:])
 
     @classmethod
     def read(cls, text: str, ticket: int) -> "Entry":
@@ -72,7 +72,7 @@ class Note(NamedTuple):
 
     def stored(self) -> str:
         results = [store_result(result) for result in self.results]
-        return encode({"version": VERSION, "status": self.status, "results": results})
+        return _encode({"version": VERSION, "status": self.status, "results": results})
 
     @classmethod
     def read(cls, text: str | None) -> "Note":

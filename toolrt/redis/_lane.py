@@ -9,8 +9,10 @@ call, or marks it as not cancellable, and then the newcomer is judged again and 
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
+from math import ceil
 from typing import TYPE_CHECKING
 
 from toolrt import Status, ToolResult, _log
@@ -31,9 +33,9 @@ _WORST_HOLDER = [Entry(0, "", "", 0, UNREADABLE, cancellable=False)]
 class Lane(Record[Party]):
     def __init__(self, shard: Shard, key: str) -> None:
         super().__init__(shard, key)
-        # A party moves down through these, each oldest first.
-        self._arriving: dict[Party, None] = {}
-        self._waiting: dict[Party, None] = {}  # Seated, and not yet let run.
+        # A party moves down through these, oldest first. A plain dict is slow to drain so.
+        self._arriving: OrderedDict[Party, None] = OrderedDict()
+        self._waiting: OrderedDict[Party, None] = OrderedDict()  # Seated, and not yet let run.
         self._ended: dict[Party, int] = {}  # With the last arrival that must still find it here.
         self._leaving: list[Party] = []
         self._window: list[Party] = []  # The arrivals that the last request read for.
@@ -86,12 +88,8 @@ class Lane(Record[Party]):
             self._leaving.append(party)
             self.withdraw(self.unseat(party))
         for party in self._leaving:
-            result = party.claim.result
-            if party.memo and party.ran and result and result.status is Status.OK:  # noqa: SIM102
-                if result.reused_from is None:  # Or repeats would keep a result alive for ever.
-                    life = max(1, round(min(party.claim.remember, _MAX_REMEMBER) * 1000))
-                    memo = batch.slot(party.memo), store_result(result), life
-                    change.setdefault("set", []).append(memo)
+            if memo := self._memo_of(party, batch):
+                change.setdefault("set", []).append(memo)
 
         self._window = []
         for party in islice(self._arriving, _WINDOW):
@@ -103,6 +101,17 @@ class Lane(Record[Party]):
                 self.values[party.memo] = None
         if self._window:
             self._propose(batch, change)
+
+    def _memo_of(self, party: Party, batch: Batch) -> tuple[int, str, int] | None:
+        result = party.claim.result
+        if party.memo is None or result is None or result.status is not Status.OK:
+            return None
+        if result.reused_from is not None:  # Or repeats would keep a result alive for ever.
+            return None
+        life = min(party.claim.remember, _MAX_REMEMBER) - (self.shard.loop.time() - party.ended)
+        return (
+            (batch.slot(party.memo), store_result(result), ceil(life * 1000)) if life > 0 else None
+        )
 
     def _propose(self, batch: Batch, change: Change) -> None:
         """Add the leading arrivals that would be admitted, on the conditions that this assumes."""
@@ -190,7 +199,6 @@ class Lane(Record[Party]):
                 self.touch()
                 return
             elif not self._reuse(party):
-                party.ran = True
                 claim.run(None if claim.key is None else ticket)
             self._waiting.pop(party, None)
 
@@ -218,11 +226,6 @@ class Lane(Record[Party]):
         else:
             party.claim.reuse(remembered)
         return True
-
-    def _forget_lost(self) -> None:
-        self._leaving = [party for party in self._leaving if not party.lost]
-        for party in self._leaving:
-            party.lost = True
 
     @staticmethod
     def _may_join(party: Party) -> bool:

@@ -147,7 +147,6 @@ class Ledger(Record[Party | Canceller]):
         else:
             member.original = True
             if member.lane is None:
-                member.ran = True
                 member.claim.run(None)
             else:
                 member.lane.consider(member)
@@ -219,10 +218,8 @@ class Ledger(Record[Party | Canceller]):
     def _current(self, entry: Entry) -> Entry | None:
         return next((other for other in self._others if other.ticket == entry.ticket), None)
 
-    def _forget_lost(self) -> None:
-        for party in list(self._ended):
-            if party.lost and party not in self.proposed:
-                del self._ended[party]
-                self.unseat(party)
-                party.claim.released()
-            party.lost = True
+    def _forget(self) -> None:
+        super()._forget()
+        for party in [p for p in self._ended if p not in self.seats and p not in self.proposed]:
+            del self._ended[party]
+            party.claim.released()

@@ -30,13 +30,14 @@ class Party:
         self.lane: Lane | None = None  # Until Redis has confirmed that it has left.
         self.memo: str | None = None  # The key of its remembered result.
         self.original = False  # Known not to be a redelivery.
-        self.ran = False
-        self.lost = False
+        self.ended = 0.0  # When, on the loop's clock.
         self.told = 0  # The ticket of the newest redelivery that has been left its reply.
+        self._lost = False
         self._stalls = 0
 
     def changed(self) -> None:
         if self.claim.result is not None:
+            self.ended = self.ledger.shard.loop.time()
             self._stalls = 0
             if self.lane is not None:
                 self.lane.depart(self)
@@ -55,8 +56,8 @@ class Party:
             self.claim.released()
 
     def lose(self) -> None:
-        if not self.lost:
-            self.lost = True
+        if not self._lost:
+            self._lost = True
             self.claim.lose()
 
 

@@ -59,7 +59,6 @@ class Member(Protocol):
     """The owner of an entry."""
 
     serial: int
-    lost: bool
 
     def stall(self) -> None:
         """Redis has kept it waiting for one more step."""
@@ -97,10 +96,11 @@ class Record(ABC, Generic[M]):
         change = Change(key=batch.slot(self.key))
         self.values = {}
         self._plan(batch, change)
-        change["keep"] = len(self.seats) > len(change.get("leave", ()))
-        for member in reversed(self.seats):
-            if member not in self._unsaved:
-                change["anchor"] = str(self.seats[member].ticket)
+        leave = set(change.get("leave", ()))  # A request whose answer was lost may have done so.
+        change["keep"] = len(self.seats) > len(leave)
+        for member, entry in reversed(self.seats.items()):
+            if member not in self._unsaved and entry.text not in leave:
+                change["anchor"] = str(entry.ticket)
                 break
         if self._stale:
             change["remove"] = list(self._stale)
@@ -192,10 +192,13 @@ class Record(ABC, Generic[M]):
         if now - self._renewed < self.shard.lease * GIVE_UP_AT:
             return False
         self._renewed = now
-        self._stale.clear()  # They expire with the lease, and must not pile up in an outage.
-        self._forget_lost()
+        self._forget()
         self._lose()
         return True
+
+    def _forget(self) -> None:
+        """Drop what would pile up in an outage. Entries that we gave up on go with the lease."""
+        self._stale.clear()
 
     def _lose(self) -> None:
         # What has to run on is written again, so that it holds its key once Redis is back.
@@ -220,10 +223,6 @@ class Record(ABC, Generic[M]):
 
     @abstractmethod
     def _react(self) -> None: ...
-
-    @abstractmethod
-    def _forget_lost(self) -> None:
-        """Stop trying to report the calls that have ended and whose lease was lost before."""
 
 
 class Batch:

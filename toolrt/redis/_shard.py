@@ -7,13 +7,12 @@ meanwhile goes into the next one: under load, many calls share a round trip.
 from __future__ import annotations
 
 import asyncio
-import json
 from collections import OrderedDict
 from typing import Any, TypeVar
 
-from toolrt import _log
+from pydantic_core import from_json, to_json
+
 from toolrt.coordination import Spawn
-from toolrt.redis._format import encode
 from toolrt.redis._lane import Lane
 from toolrt.redis._link import Link
 from toolrt.redis._members import STEPS_TO_TIMEOUT
@@ -39,13 +38,15 @@ class Shard:
         self._sequence = 0
         self._touched: OrderedDict[Record[Any], None] = OrderedDict()
         self._sending: list[Record[Any]] = []
-        self._pumping: asyncio.Event | None = None  # Set as the task ends.
+        self._idle = asyncio.Event()  # Clear from the spawning of the pump until its end.
+        self._idle.set()
+        self._pumping = False
         self._closed = False
         self._checker: asyncio.TimerHandle | None = None
         self._step = timeout / STEPS_TO_TIMEOUT
         self._stepper: asyncio.TimerHandle | None = None
         self._answered = False  # Since the last step.
-        self._failing = False
+        self._failures = 0  # In a row.
         self._request: asyncio.Timeout | None = None
         self._request_stalls = 0
 
@@ -64,31 +65,35 @@ class Shard:
         self._touched[record] = None
         if urgent:  # A lease must not run out behind a flood of arrivals.
             self._touched.move_to_end(record, last=False)
-        if self._pumping is None:
-            self._pumping = asyncio.Event()
+        if self._idle.is_set():
+            self._answered = True  # This step has begun already, so it does not count.
+            self._idle.clear()
             self._spawn("toolrt redis", self._pump)
+            if self._stepper is None:
+                self._stepper = self.loop.call_later(self._step, self._take_step)
 
     async def flush(self) -> None:
-        """Wait for what is on its way. Once the link is closing, a failure is not tried again."""
-        if self._pumping is not None:
-            await self._pumping.wait()
+        """Wait for what is on its way. Once the link is closing, failing twice ends that."""
+        await self._idle.wait()
 
     def close(self) -> None:
         """Stop renewing. What is left in Redis goes with the lease."""
         self._closed = True
         self._touched.clear()
-        if self._checker is not None:
-            self._checker.cancel()
+        for timer in self._checker, self._stepper:
+            if timer is not None:
+                timer.cancel()
 
     async def _pump(self) -> None:
-        self._answered = False
-        self._stepper = self.loop.call_later(self._step, self._take_step)
+        if self._pumping:
+            return
+        self._pumping = True
         try:
             if self.loop.get_task_factory() is not None:  # If eager, we are inside `schedule`.
                 await asyncio.sleep(0)
             while self._touched:
                 try:
-                    if not await self._sync():
+                    if not await self._sync() and self._failures > 1:
                         if self._link.closing:
                             return
                         await asyncio.sleep(self._step)
@@ -97,10 +102,8 @@ class Shard:
                     if self._link.closing:
                         raise
         finally:
-            self._stepper.cancel()
-            assert self._pumping is not None
-            self._pumping.set()
-            self._pumping = None
+            self._pumping = False
+            self._idle.set()
 
     async def _sync(self) -> bool:
         records = self._sending = self._take_touched()
@@ -116,16 +119,15 @@ class Shard:
                 record.failed()
             if not isinstance(error, Exception):
                 raise
-            if not self._failing:
-                self._failing = True
-                _log.error("Redis failed, so calls that need it are refused", None, why=repr(error))
+            self._failures += 1
+            if self._failures > 1:  # Once may be only a connection that closed while idle.
+                self._link.failed(self, error)
             return False
         finally:
             self._sending = []
         self._answered = True
-        if self._failing:
-            self._failing = False
-            _log.warning("Redis is back")
+        self._failures = 0
+        self._link.recovered(self)
         for record, change, reading in zip(records, changes, readings, strict=True):
             record.absorb(change, reading, sent)
         for record, reading in zip(records, readings, strict=True):
@@ -163,21 +165,27 @@ class Shard:
         self._request_stalls = 0
         try:
             async with asyncio.timeout(None) as self._request:
-                answer = await self._link.sync(batch.keys, encode(request))
+                answer = await self._link.sync(batch.keys, to_json(request).decode())
         finally:
             self._request = None
-        readings: list[Reading] = json.loads(answer)
+        readings: list[Reading] = from_json(answer)
         return readings
 
     def _take_step(self) -> None:
         """Count a step without an answer against everything that waits for one."""
+        if self._idle.is_set():
+            self._stepper = None
+            return
         self._stepper = self.loop.call_later(self._step, self._take_step)
+        if not self._pumping:  # It was cancelled before it could begin.
+            self._spawn("toolrt redis", self._pump)
         if self._answered:
             self._answered = False
             return
         self._request_stalls += 1
         if self._request is not None and self._request_stalls == STEPS_TO_TIMEOUT:
             self._request.reschedule(self.loop.time())
+            self._link.failed(self, TimeoutError("no answer"))
         records = [*self._sending, *self._touched]
         for member in dict.fromkeys(member for record in records for member in record.waiters()):
             member.stall()

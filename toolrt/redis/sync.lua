@@ -8,7 +8,7 @@
 local batch = cjson.decode(ARGV[1])
 local me = batch.worker
 local CLOCK, SEQUENCE = KEYS[1], KEYS[2]
-local DAY = 86400000
+local DAY = '86400000'
 local NONE = {}
 
 local function whole(number)
@@ -16,7 +16,7 @@ local function whole(number)
 end
 
 -- A batch that was given up on may still arrive, and must not undo a later one.
-local applied = redis.call('SET', SEQUENCE, batch.sequence, 'PX', batch.lease * 10, 'GET')
+local applied = redis.call('SET', SEQUENCE, whole(batch.sequence), 'PX', DAY, 'GET')
 if applied and tonumber(applied) >= batch.sequence then
   redis.call('SET', SEQUENCE, applied, 'KEEPTTL')
   return redis.error_reply('STALE this batch has been applied or overtaken')
@@ -38,7 +38,7 @@ local function worker_of(entry)
 end
 
 local function live_leases(key)
-  local leases, flat = {}, redis.call('ZRANGE', key, '-inf', 0, 'BYSCORE', 'WITHSCORES')
+  local leases, flat = {}, redis.call('ZRANGE', key, '-inf', '0', 'BYSCORE', 'WITHSCORES')
   for i = 1, #flat, 2 do
     if -flat[i + 1] > now then
       leases[flat[i]] = -flat[i + 1]
@@ -52,7 +52,7 @@ end
 -- Gives entries and tickets in turn, and drops those on the way whose worker has no lease.
 local function live_entries(key, leases, limit)
   while true do
-    local flat = redis.call('ZRANGE', key, '(0', '+inf', 'BYSCORE', 'LIMIT', 0, limit, 'WITHSCORES')
+    local flat = redis.call('ZRANGE', key, '(0', '+inf', 'BYSCORE', 'LIMIT', '0', limit, 'WITHSCORES')
     local clean = true
     for i = 1, #flat, 2 do
       if not leases[worker_of(flat[i])] then
@@ -78,6 +78,18 @@ local function apply(index, change)
   local stay = change.keep
   local wrote, freed = false, false
 
+  alone[index] = true
+  for worker in pairs(leases) do
+    alone[index] = alone[index] and worker == me
+  end
+  if alone[index] and not stay then -- The last one out needs no care.
+    if exists then
+      redis.call('DEL', key)
+    end
+    leases, exists = NONE, false
+    change.anchor, change.remove, change.put, change.leave = nil, nil, nil, nil
+  end
+
   if change.anchor then
     out.lost = not leases[me] or redis.call('ZCOUNT', key, change.anchor, change.anchor) == 0
   end
@@ -95,7 +107,7 @@ local function apply(index, change)
     wrote = true
   end
 
-  local entries = exists and live_entries(key, leases, change.limit or -1) or {}
+  local entries = exists and live_entries(key, leases, change.limit or '-1') or NONE
   if change.leave then
     out.left = unchanged(entries, change.leave_if)
     if out.left then
@@ -108,10 +120,6 @@ local function apply(index, change)
   end
   if #entries > 0 then
     out.entries = entries
-  end
-  alone[index] = true
-  for worker in pairs(leases) do
-    alone[index] = alone[index] and worker == me
   end
 
   if change.get then
@@ -142,10 +150,10 @@ local function apply(index, change)
   -- A loss renews nothing, so that a retry finds it again.
   if stay and not out.lost then
     local last = now + batch.lease
-    redis.call('ZADD', key, whole(-last), me)
     for _, expiry in pairs(leases) do
       last = math.max(last, expiry)
     end
+    redis.call('ZADD', key, whole(-now - batch.lease), me)
     redis.call('PEXPIREAT', key, whole(last))
   elseif leases[me] and not out.lost then
     redis.call('ZREM', key, me)
