@@ -145,13 +145,16 @@ def _schedule(
     room = len(conversation.calls) < opener.max_in_flight
     if engine.events.swamped and engine.events.is_behind(opener):
         room = False
-    if (refusal := engine.scheduler.admit(call, confirmed, turn, room)) is not None:
+    refusal = None if turn is None or lane is None else turn.judge(call, lane, confirmed)
+    if refusal := refusal or engine.scheduler.admit(call, confirmed, turn, room):
         verdict, other = refusal
         own = other is not None and other.opener.conversation is conversation
         committed = other is not None and other.tool._plan.cancellable
         return engine.outcomes.refused(
             call, verdict, other.id if other and own else None, committed
         )
+    if turn is not None and lane is not None:
+        turn.holders[lane] = call
     conversation.add(call)
     opener.busy += 1
     if remote is not None:

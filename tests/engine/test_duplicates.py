@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
-from toolrt import ToolCall, tool
+from toolrt import ToolCall, Turn, tool
 
 
 async def test_allow_runs_duplicates_side_by_side(start):
@@ -214,3 +214,25 @@ async def test_a_body_that_outlasts_its_replacement_request_is_ok(start):
     await begun.wait()
     assert (await rt.call("stubborn", {"n": 2})).output == 2
     assert (await old.result()).output == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "status"),
+    [("reject", "rejected"), ("confirm", "needs_confirmation"), ("queue", "ok"), ("allow", "ok")],
+)
+async def test_calls_of_one_turn_are_duplicates_even_if_the_first_has_ended(start, policy, status):
+    probe, turn = Probe(on_duplicate=policy), Turn()
+    probe.finish(1)
+    rt = await start(probe.tool)
+    for each_turn, expected in [(turn, "ok"), (turn, status), (Turn(), "ok")]:
+        assert await statuses(rt.submit("job", {"n": 1}, turn=each_turn)) == [expected]
+
+
+async def test_a_call_that_did_not_succeed_can_be_retried_within_its_turn(start):
+    probe, turn = Probe(on_duplicate="reject"), Turn()
+    probe.finish(1)
+    rt = await start(probe.tool)
+    rt.submit("job", {"n": 1}, call_id="c", turn=turn)
+    await rt.cancel("c")
+    for expected in ("ok", "rejected"):
+        assert await statuses(rt.submit("job", {"n": 1}, call_id="c", turn=turn)) == [expected]

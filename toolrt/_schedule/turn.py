@@ -1,11 +1,13 @@
-"""The barriers that sequential tools put in one model turn."""
+"""One model turn: the barriers of its sequential tools, and the duplicates within it."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
 
-from toolrt._call import Call
+from toolrt._call import ENDED, Call, Key
+from toolrt._results.result import Status
+from toolrt._schedule.policy import Verdict, decide
 
 
 class Stage:
@@ -26,6 +28,18 @@ class Turn:
     def __init__(self) -> None:
         # Only the first is open, and it has a call yet to reply.
         self._stages: deque[Stage] = deque()
+        self.holders: dict[Key, Call] = {}  # The last call admitted to each lane, ended or not.
+
+    def judge(self, call: Call, lane: Key, confirmed: bool) -> tuple[Verdict, Call] | None:
+        """Refuse the duplicate of a call that has ended, as if the turn had come all at once."""
+        earlier = self.holders.get(lane)
+        if earlier is None or earlier.state is not ENDED:
+            return None
+        succeeded = earlier.latest is not None and earlier.latest.status is Status.OK
+        if (earlier.id, earlier.text) == (call.id, call.text) and not succeeded:
+            return None  # The host is retrying that very call.
+        verdict, _ = decide(call.tool.on_duplicate, [earlier], confirmed)
+        return None if verdict.admits else (verdict, earlier)
 
     def join(self, call: Call) -> Stage | None:
         """Make later stages wait for the call's reply. Gives its stage, if that is not open."""

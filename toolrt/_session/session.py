@@ -123,7 +123,8 @@ class Session(Generic[UserData]):
     ) -> CallHandle:
         """Admit a call, and give its handle before its body starts.
 
-        Calls submitted with one `Turn()` keep to `sequential`, as if they were one `call_all`.
+        Calls submitted with one `Turn()` keep to `sequential` and are each other's duplicates,
+        as if they were one `call_all`, even if one ends before the next arrives.
         """
         call = admit(self._opener, name, arguments, call_id, turn)
         self._opener.conversation.mailbox.hand_back(call)
