@@ -223,3 +223,23 @@ async def test_a_mutable_default_is_fresh_for_each_call():
 )
 async def test_raw_keywords_guide_repairs(schema, sent, expected):
     assert same(await accepted(raw_field(schema), {"x": sent}), {"x": expected})
+
+
+@pytest.mark.parametrize(
+    ("annotation", "sent", "expected"),
+    [
+        (datetime | date, "2027-01-02", date(2027, 1, 2)),
+        (date | datetime, "2027-01-02T00:00:00", datetime(2027, 1, 2)),
+        (date | str, "2027-01-02", date(2027, 1, 2)),
+        (list[datetime] | list[date], ["2027-01-02"], [date(2027, 1, 2)]),
+        (Annotated[date, Field(strict=True)], "2027-01-02", date(2027, 1, 2)),
+    ],
+)
+async def test_a_date_keeps_the_type_that_its_text_spells(annotation, sent, expected):
+    assert same(await accepted(typed_field(annotation), {"x": sent}), {"x": expected})
+
+
+@pytest.mark.parametrize("annotation", [date | datetime, Annotated[datetime, Field(strict=True)]])
+async def test_a_year_is_never_read_as_seconds(annotation):
+    [fault] = await refused(typed_field(annotation), {"x": "2027"})
+    assert "ISO 8601" in fault

@@ -23,6 +23,9 @@ def documented(docstring):
         "Parameters\n----------\ncity : str\n    Where.",
         ":param city: Where.\n:raises KeyError: Never.",
         "@param city: Where.",
+        "Args:\n    - city: Where.",
+        "Args:\n    `city`: Where.",
+        "Parameters\n----------\ntown, city : str\n    Where.",
     ],
 )
 def test_each_style(section):

@@ -259,3 +259,55 @@ def test_an_ordinary_tool_imports_nothing_that_it_does_not_need():
         "print({'jsonschema_rs', 'docstring_parser'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def lookup(db, query: str, owner: str):
+    """Look it up."""
+    return db, query, owner
+
+
+def named_partial():
+    bound = functools.partial(lookup, "db", owner="me")
+    bound.__name__ = "mine"
+    return bound
+
+
+def decorated(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        functools.update_wrapper(functools.partial(lookup, "db", owner="me"), lookup),
+        decorated(functools.update_wrapper(functools.partial(lookup, "db", owner="me"), lookup)),
+        functools.partial(decorated(lookup), "db", owner="me"),
+        named_partial(),
+        functools.partial(named_partial()),
+    ],
+)
+async def test_what_any_layer_has_bound_is_out_of_the_models_reach(function):
+    made = tool(function)
+    assert (made.description, list(made.json_schema["properties"])) == ("Look it up.", ["query"])
+    assert await accepted(made, {"query": "q"}) == ("db", "q", "me")
+    assert await refused(made, {"query": "q", "owner": "you"}) == [
+        "owner: Extra inputs are not permitted"
+    ]
+
+
+async def test_a_standard_typeddict_works_inside_other_types():
+    class Point(typing.TypedDict, total=False):
+        x: typing.Required[int]
+        y: int
+
+    class Path(typing.TypedDict):
+        points: Annotated[list[Point], Field(min_length=1)]
+
+    @tool
+    def draw(path: Path, origin: Point | None = None):
+        return path, origin
+
+    assert draw.json_schema["$defs"].keys() == {"Path", "Point"}
+    sent = {"path": {"points": [{"x": "1"}]}, "origin": {"x": 0, "y": None}}
+    assert await accepted(draw, sent) == ({"points": [{"x": 1}]}, {"x": 0})
+    assert "at least 1" in (await refused(draw, {"path": {"points": []}}))[0]

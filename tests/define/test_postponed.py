@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
+import functools
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import pytest
 from pydantic import BaseModel
 
-from tests.arguments.helpers import accepted
+from tests.arguments.helpers import accepted, raw
 from toolrt import RunContext, tool
 
 if TYPE_CHECKING:
@@ -25,6 +28,43 @@ async def test_local_names_resolve():
             return to, ctx.name
 
     assert await accepted(Agent().go, {"to": {"city": "A"}}) == (Place(city="A"), "go")
+
+
+async def test_local_names_inside_local_classes_resolve():
+    class Size(enum.Enum):
+        BIG = "big"
+
+    @dataclasses.dataclass
+    class Box:
+        size: Size
+
+    class Crate(TypedDict):
+        size: Size
+        label: NotRequired[str]
+
+    class Order(BaseModel):
+        line: Line
+
+    class Line(BaseModel):
+        size: Size
+
+    @tool
+    def pack(box: Box, crate: Crate):
+        return box.size, crate["size"]
+
+    big = {"size": "big"}
+    assert await accepted(pack, {"box": big, "crate": big}) == (Size.BIG, Size.BIG)
+    assert await accepted(raw(Box), big) == Box(Size.BIG)
+    assert await accepted(raw(Crate), big) == {"size": Size.BIG}
+    assert (await accepted(raw(Order), {"line": big})).line.size is Size.BIG
+
+
+async def test_a_partial_of_a_tool_sees_the_functions_names():
+    @tool
+    async def greet(who: str, ctx: RunContext, times: int):
+        return who * times
+
+    assert await accepted(tool(functools.partial(greet, times=2)), {"who": "a"}) == "aa"
 
 
 def test_a_name_for_type_checkers_only_is_an_error():

@@ -3,7 +3,7 @@
 from pydantic_core import to_json
 
 from toolrt._arguments.faults import InvalidArguments, fault
-from toolrt._arguments.parse import parse_object
+from toolrt._arguments.parse import parse_object, refuse_rounding
 from toolrt._arguments.repair import decode
 from toolrt._arguments.shape import Schema
 
@@ -24,7 +24,7 @@ def with_confirmation(schema: Schema) -> Schema:
     return {**schema, "properties": {**schema.get("properties", {}), CONFIRM: added}}
 
 
-def split_confirmation(text: str) -> tuple[str, bool]:
+def split_confirmation(text: str, *, has_decimals: bool = False) -> tuple[str, bool]:
     """Give the arguments without the confirmation, and whether it was true."""
     # An escape is the only other way to spell the key.
     if CONFIRM not in text and "\\u00" not in text:
@@ -32,6 +32,8 @@ def split_confirmation(text: str) -> tuple[str, bool]:
     data, text = parse_object(text)
     if CONFIRM not in data:
         return text, False
+    if has_decimals:  # The digits would be gone from the text that is written below.
+        refuse_rounding(text)
     sent = data.pop(CONFIRM)
     answer = decode(sent) if type(sent) is str else sent
     if answer is not None and type(answer) is not bool:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
-from pydantic_core import CoreSchema, PydanticCustomError, SchemaValidator, core_schema
+from pydantic_core import CoreSchema, PydanticCustomError, SchemaValidator, core_schema, to_json
 
-__all__ = ["compile_validator"]
+__all__ = ["compile_validator", "has_decimals"]
 
 # The keys under which a core schema keeps other schemas. The rest may hold user data.
 _CHILDREN = {
@@ -30,16 +31,17 @@ def compile_validator(
     `faults` is how much that error tells. Each fault in it holds its own copy of the input.
     """
 
-    def tighten(node: Any, exact: bool) -> Any:
+    def tighten(node: Any, exact: bool, in_union: bool = False) -> Any:
         if isinstance(node, list | tuple):
-            return type(node)(tighten(item, exact) for item in node)
+            return type(node)(tighten(item, exact, in_union) for item in node)
         if not isinstance(node, dict):
             return node
         kind = node.get("type")
         if not isinstance(kind, str):  # Fields by name, or a union's members by tag.
-            return {key: tighten(item, exact) for key, item in node.items()}
+            return {key: tighten(item, exact, in_union) for key, item in node.items()}
         below = exact and (kind not in _USERS_OWN or node.get("cls") is signature)
-        node = {k: tighten(v, below) if k in _CHILDREN else v for k, v in node.items()}
+        in_union = in_union or kind == "union"
+        node = {k: tighten(v, below, in_union) if k in _CHILDREN else v for k, v in node.items()}
         if kind == "generator":
             # An Iterable would be validated lazily, after the body has started.
             node["type"] = kind = "list"
@@ -57,9 +59,8 @@ def compile_validator(
             node["custom_error_message"] = "Input matches none of the alternatives"
         if signature is not None and node.get("cls") is signature:
             node["extra_behavior"] = "forbid"
-        if exact and not node.get("strict") and (guard := _guard(node)):
-            ref = node.pop("ref", None)
-            return core_schema.no_info_before_validator_function(guard, node, ref=ref)
+        if exact and (guard := _guard(node)):
+            return _guarded(node, guard, keep_json=in_union or node.get("strict", False))
         return node
 
     root: Any = core["schema"] if core["type"] == "definitions" else core
@@ -71,6 +72,15 @@ def compile_validator(
         )
     # A model's prebuilt validator would stand in for the tightened schema.
     return SchemaValidator(tightened, _use_prebuilt=False).validate_json
+
+
+def has_decimals(node: Any) -> bool:
+    """Whether a core schema has a `Decimal` anywhere."""
+    if isinstance(node, dict):
+        kind = node.get("type")
+        below = [item for key, item in node.items() if key in _CHILDREN or type(kind) is not str]
+        return kind == "decimal" or has_decimals(below)
+    return isinstance(node, list | tuple) and any(map(has_decimals, node))
 
 
 def _guard(node: dict[str, Any]) -> Callable[[Any], Any] | None:
@@ -85,9 +95,17 @@ def _guard(node: dict[str, Any]) -> Callable[[Any], Any] | None:
     return None
 
 
+def _guarded(node: Any, guard: Callable[[Any], Any], *, keep_json: bool) -> CoreSchema:
+    before = partial(core_schema.no_info_before_validator_function, ref=node.pop("ref", None))
+    if not keep_json:
+        return before(guard, node)
+    # A date is an exact match for a string only in JSON, and a union picks its member by that.
+    return before(lambda value: to_json(guard(value)), core_schema.json_schema(node))
+
+
 def _refuse_number(value: Any) -> Any:
     # pydantic would read 20270102 as seconds since 1970.
-    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+    if _NUMBER.fullmatch(value) if type(value) is str else isinstance(value, int | float):
         raise PydanticCustomError("iso_8601", "Input should be a string in ISO 8601 format")
     return value
 

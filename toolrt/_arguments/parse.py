@@ -7,19 +7,22 @@ Both show when the value is written out again, so only suspect text is parsed a 
 import json
 import math
 import re
+from decimal import Context, Decimal
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from toolrt._arguments.faults import InvalidArguments, Path, fault
 
-__all__ = ["MAX_DEPTH", "parse", "parse_object"]
+__all__ = ["MAX_DEPTH", "parse", "parse_object", "refuse_rounding"]
 
 MAX_DEPTH = 200
 
 _TOO_DEEP = f"Nested too deep: the limit is {MAX_DEPTH} levels"
 _FENCE = re.compile(r"(`{3,}+|~{3,}+)[a-zA-Z0-9]*+(.*)", re.DOTALL)
 _MAX_WRAPPERS = 4
+# A float keeps any 15 digits, unless the exponent is extreme.
+_MAY_ROUND = re.compile(r"[0-9.]{16}|[eE][-+]?[0-9]{3}")
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
 
 
@@ -53,6 +56,19 @@ def parse(text: str) -> Any:
         raise InvalidArguments(fault((), _describe(str(error)))) from None
     _refuse_ambiguity(text, data)
     return data
+
+
+def refuse_rounding(text: str) -> None:
+    """Refuse valid JSON with a number that a float cannot keep: a `Decimal` is read through one."""
+
+    def read(digits: str) -> float:
+        is_kept = Decimal(digits, Context(traps=[])) == Decimal(repr(float(digits)))
+        return 0 if is_kept else math.nan
+
+    if _MAY_ROUND.search(text):
+        path = _find_non_finite(json.loads(text, parse_float=read, parse_int=str))
+        if path is not None:
+            raise InvalidArguments(fault(path, "Too many digits for a number. Send it as a string"))
 
 
 def _unwrap(text: str) -> tuple[dict[str, Any], str]:

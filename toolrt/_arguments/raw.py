@@ -23,6 +23,8 @@ _OLDER_DRAFTS = (
 class RawParameters:
     """A JSON Schema. It is never allowed to fetch another."""
 
+    has_decimals = False
+
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         drafted, validator = _compile(schema)

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from toolrt._arguments.faults import InvalidArguments
-from toolrt._arguments.parse import MAX_DEPTH, parse, parse_object
+from toolrt._arguments.parse import MAX_DEPTH, parse, parse_object, refuse_rounding
 from toolrt._arguments.shape import Choices, Outline, join, narrow
 
 __all__ = ["decode", "repair"]
@@ -16,9 +16,11 @@ _EXACT = 2**53
 _HOPELESS = 1000
 
 
-def repair(data: dict[str, Any], outline: Outline) -> tuple[dict[str, Any], str] | None:
+def repair(
+    data: dict[str, Any], outline: Outline, *, has_decimals: bool = False
+) -> tuple[dict[str, Any], str] | None:
     """Give the mended object and its JSON text, or None if there was nothing to mend."""
-    mended = _Mender().mend(data, outline.root, MAX_DEPTH)
+    mended = _Mender(has_decimals).mend(data, outline.root, MAX_DEPTH)
     # Parsed again because decoding a field may have taken the whole past the depth limit.
     return None if mended is data else parse_object(to_json(mended).decode())
 
@@ -39,7 +41,8 @@ def decode(text: str) -> Any:
 class _Mender:
     """One pass over a value. Each method gives the value itself if it is unchanged."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_decimals: bool) -> None:
+        self._has_decimals = has_decimals
         self._misfits = 0
 
     def mend(self, value: Any, choices: Choices, depth: int) -> Any:
@@ -50,6 +53,8 @@ class _Mender:
             if converted is value or not _fits(converted, choices):
                 self._misfits += 1
                 return value
+            if self._has_decimals and type(converted) in (dict, list):
+                refuse_rounding(value.strip())
             value = converted
         kind = type(value)
         if (kind is not dict and kind is not list) or not value or not depth:

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic_core import CoreSchema, PydanticCustomError, ValidationError
 
-from toolrt._arguments.core_schema import compile_validator
+from toolrt._arguments.core_schema import compile_validator, has_decimals
 from toolrt._arguments.effort import can_be_costly, estimate_effort
 from toolrt._arguments.faults import MAX_FAULTS, InvalidArguments, fault
 from toolrt._arguments.flat import with_shortcut
-from toolrt._arguments.parse import parse_object
+from toolrt._arguments.parse import parse_object, refuse_rounding
 from toolrt._arguments.repair import repair
 from toolrt._arguments.shape import Outline, Schema
 
@@ -32,6 +32,7 @@ class TypedParameters:
     def __init__(self, core: CoreSchema, schema: Schema, *, is_signature: bool) -> None:
         self.schema = schema
         self.outline = Outline(schema)
+        self.has_decimals = has_decimals(core)
         self._can_be_costly = can_be_costly(schema)
         self._compile = partial(compile_validator, core, is_signature=is_signature)
         self._thorough = self._compile(faults="all")
@@ -41,6 +42,8 @@ class TypedParameters:
 
     def _validate(self, text: str) -> Any:
         data, text = parse_object(text)
+        if self.has_decimals:
+            refuse_rounding(text)
         check = self._thorough
         if self._can_be_costly or len(text) > _SHORT_TEXT:
             check = self._choose(data, text)
@@ -48,7 +51,7 @@ class TypedParameters:
             return check(text)
         except ValidationError as error:
             faults = _faults(error)
-        if repaired := repair(data, self.outline):
+        if repaired := repair(data, self.outline, has_decimals=self.has_decimals):
             data, text = repaired
             check = self._choose(data, text)
             try:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from toolrt._define.callables import underlying
 from toolrt._run.context import RunContext
 
-__all__ = ["Scope", "is_context"]
+__all__ = ["Scope", "is_context", "local_names"]
 
 _SPELLS_CONTEXT = re.compile(r"['\"]?(Optional\[)?(\w+\.)*RunContext\b")
 
@@ -20,25 +20,16 @@ class Scope:
     """The names that a function's annotations could see where it was written."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        written = inspect.unwrap(underlying(inspect.unwrap(function)))
+        written = inspect.unwrap(underlying(function))
         self._globals = getattr(written, "__globals__", {})
-        self._locals = {p.__name__: p for p in getattr(written, "__type_params__", ())}
-        # A postponed annotation keeps no closure, but the enclosing scopes are usually still
-        # on the stack when a function is decorated.
-        qualname = getattr(written, "__qualname__", "")
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            encloses = qualname.startswith(f"{frame.f_code.co_qualname}.")
-            if encloses and frame.f_globals is self._globals:
-                self._locals = {**frame.f_locals, **self._locals}
-            frame = frame.f_back
+        self.locals = local_names(written)
 
     def resolve(self, parameter: inspect.Parameter) -> Any:
         if parameter.annotation is parameter.empty:
             return Any
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
-            return get_type_hints(holder, self._globals, self._locals, include_extras=True)["it"]
+            return get_type_hints(holder, self._globals, self.locals, include_extras=True)["it"]
         except Exception as error:
             # The context is never validated, so its userdata may be for type checkers only.
             spelled = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
@@ -48,6 +39,22 @@ class Scope:
                 f"the annotation of {parameter.name!r} cannot be resolved ({error}). Define or "
                 "import it before the tool, and not under TYPE_CHECKING"
             ) from error
+
+
+def local_names(written: Any) -> dict[str, Any]:
+    """Give the names of the functions and classes around a definition.
+
+    A postponed annotation keeps no closure, but those scopes are usually still on the stack.
+    """
+    names = {p.__name__: p for p in getattr(written, "__type_params__", ())}
+    qualname, module = getattr(written, "__qualname__", ""), getattr(written, "__module__", None)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        encloses = qualname.startswith(f"{frame.f_code.co_qualname}.")
+        if encloses and frame.f_globals.get("__name__") == module:
+            names = {**frame.f_locals, **names}
+        frame = frame.f_back
+    return names
 
 
 def is_context(annotation: Any) -> bool:

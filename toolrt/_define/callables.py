@@ -6,7 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-__all__ = ["is_async", "is_generator", "require_arguments", "signature_of", "underlying"]
+__all__ = [
+    "is_async",
+    "is_generator",
+    "require_arguments",
+    "signature_of",
+    "underlying",
+    "unwrapped",
+]
 
 
 def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,6 +23,20 @@ def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
     if not inspect.isroutine(function) and not inspect.isclass(function):
         function = type(function).__call__
     return function.__func__ if inspect.ismethod(function) else function
+
+
+def unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Strip the decorators off, and gather all that partials have bound into one partial."""
+
+    def decides_signature(layer: Any) -> bool:
+        # `update_wrapper` lends a partial its function's name, but the arguments stay bound.
+        binds = isinstance(layer, partial) and layer.func == vars(layer).get("__wrapped__")
+        return binds or inspect.ismethod(layer) or hasattr(layer, "__signature__")
+
+    inner: Callable[..., Any] = inspect.unwrap(function, stop=decides_signature)
+    if isinstance(inner, partial) and not hasattr(inner, "__signature__"):
+        return partial(unwrapped(inner.func), *inner.args, **inner.keywords)
+    return inner
 
 
 def is_async(function: Callable[..., Any]) -> bool:

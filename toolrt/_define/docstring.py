@@ -30,9 +30,13 @@ def read_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
         parameters = docstring_parser.parse("".join(["Summary.\n\n", *sections])).params
     except docstring_parser.ParseError:
         return text, {}
-    described = {each.arg_name: each.description for each in parameters if each.description}
-    if (
-        not described
-    ):  # None, or in a style that was not understood: the model can read it as it is.
+    # A name may come with a bullet, in backticks, or as one of several: "x, y : int".
+    described = {
+        name.strip("-*` "): each.description
+        for each in parameters
+        if each.description
+        for name in each.arg_name.split(",")
+    }
+    if not described:  # In a style that was not understood, the model can read it as it is.
         return text, {}
     return _SECTION.sub("", text).strip(), described

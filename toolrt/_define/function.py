@@ -120,7 +120,7 @@ def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[...
         require_body(function)
         if name == "<lambda>":
             raise ValueError("a lambda has no name of its own. Pass name=")
-        description, descriptions = read_docstring(_docstring(named))
+        description, descriptions = read_docstring(_docstring(function))
         options = checked({"name": name, "description": description, **options})
         is_method = binds_class or (not is_static and _takes_instance(function))
         parameters, convention = read_signature(function, descriptions, is_method=is_method)
@@ -134,7 +134,9 @@ def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[...
 
 
 def _docstring(function: Any) -> str | None:
-    is_object = not hasattr(function, "__name__")
+    while isinstance(function, partial) and function.__doc__ == partial.__doc__:
+        function = function.func
+    is_object = not hasattr(function, "__name__") and not isinstance(function, partial)
     return (underlying(function).__doc__ if is_object else None) or inspect.getdoc(function)
 
 

@@ -2,21 +2,22 @@
 
 import dataclasses
 import json
-import sys
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, get_origin
 
-from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticSerializationError, SchemaError
-from typing_extensions import TypedDict, is_typeddict
+from typing_extensions import is_typeddict
 
 from toolrt._arguments.parse import parse_object
 from toolrt._arguments.shape import Outline, Schema
 from toolrt._arguments.typed import TypedParameters
+from toolrt._define.annotations import local_names
+from toolrt._define.typeddicts import restate
 
-__all__ = ["Parameters", "compile_parameters", "compile_type"]
+__all__ = ["Parameters", "compile_parameters", "compile_signature"]
 
 _OBJECT_KEYWORDS = {"type", "properties", "$ref", "allOf", "anyOf", "oneOf", "additionalProperties"}
 
@@ -24,6 +25,7 @@ _OBJECT_KEYWORDS = {"type", "properties", "$ref", "allOf", "anyOf", "oneOf", "ad
 class Parameters(Protocol):
     schema: Schema
     outline: Outline
+    has_decimals: bool
 
     @property
     def validate(self) -> Callable[[str], Any]:
@@ -31,6 +33,8 @@ class Parameters(Protocol):
 
 
 class _NoParameters:
+    has_decimals = False
+
     def __init__(self) -> None:
         self.schema: Schema = {"type": "object", "properties": {}}
         self.outline = Outline(self.schema)
@@ -68,24 +72,35 @@ def compile_parameters(parameters: Any) -> Parameters:
     if isinstance(origin, type) and (
         issubclass(origin, BaseModel) or dataclasses.is_dataclass(origin) or is_typeddict(origin)
     ):
-        return compile_type(_readable(parameters), is_signature=False)
+        return _compile_type(parameters, local_names(origin))
     raise TypeError(
         "parameters must be a pydantic model, dataclass or TypedDict class, or a JSON Schema "
         f"as a dict, not {parameters!r}"
     )
 
 
-def compile_type(annotation: Any, *, is_signature: bool) -> Parameters:
+def compile_signature(fields: dict[str, Any], names: dict[str, Any]) -> Parameters:
+    # Not a model, which would reserve names such as `schema` and those with a leading underscore.
+    arguments = typing.TypedDict("Arguments", fields)  # type: ignore[misc]
+    return _compile_type(arguments, names, is_signature=True)
+
+
+def _compile_type(kind: Any, names: dict[str, Any], *, is_signature: bool = False) -> Parameters:
+    """`names` are the local ones that a postponed annotation in the type may need."""
     try:
-        adapter = TypeAdapter(annotation)
-        adapter.rebuild()
+        adapter = TypeAdapter(restate(kind, names, {}))
+        adapter.rebuild(_types_namespace=names)
         schema = adapter.json_schema(
             schema_generator=_SignatureSchema if is_signature else _ModelSchema
         )
-    except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+    except NameError as error:
+        cause = str(error).splitlines()[0]
+        raise TypeError(f"every parameter needs a type that is defined: {cause}") from error
+    except PydanticUserError as error:
         cause = error.message.splitlines()[0].split(" Set `arbitrary_types")[0]
         raise TypeError(
-            f"every parameter needs a type that is defined and can be read from JSON. {cause}"
+            "every parameter needs a type that can be read from JSON; anything else can reach "
+            f"the body through functools.partial or ctx.userdata. {cause}"
         ) from error
     except SchemaError as error:
         raise ValueError(f"a parameter has a wrong constraint. {error}") from error
@@ -97,24 +112,6 @@ def compile_type(annotation: Any, *, is_signature: bool) -> Parameters:
     return _describing_object(
         TypedParameters(adapter.core_schema, schema, is_signature=is_signature)
     )
-
-
-def _readable(kind: Any) -> Any:
-    """Restate a `typing.TypedDict`, which pydantic refuses on Python 3.11."""
-    if sys.version_info >= (3, 12) or not typing.is_typeddict(kind):
-        return kind
-    try:
-        hints = typing.get_type_hints(kind, include_extras=True)
-    except NameError as error:
-        raise TypeError(f"every parameter needs a type that is defined: {error}") from error
-    for key, hint in hints.items():
-        if get_origin(hint) not in (typing.Required, typing.NotRequired):
-            hints[key] = hint if key in kind.__required_keys__ else typing.NotRequired[hint]
-    restated = TypedDict(kind.__name__, hints)  # type: ignore[misc]
-    restated.__doc__ = kind.__doc__
-    if hasattr(kind, "__pydantic_config__"):
-        restated.__pydantic_config__ = kind.__pydantic_config__  # type: ignore[attr-defined]
-    return restated
 
 
 def _compile_raw(parameters: Mapping[str, Any]) -> Parameters:

@@ -1,6 +1,7 @@
 """What the engine needs to run a tool, worked out once so that a call only reads it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from toolrt._arguments.confirmation import split_confirmation
@@ -21,9 +22,11 @@ class Plan:
         key: From the arguments to what the call's duplicates have in common.
     """
 
-    __slots__ = ("cancellable", "invoke", "is_async", "key", "validate", "wants_context")
+    __slots__ = (
+        "cancellable", "invoke", "is_async", "key", "split_confirmation", "validate",
+        "wants_context",
+    )  # fmt: skip
 
-    split_confirmation = staticmethod(split_confirmation)
     fingerprint = staticmethod(fingerprint)
 
     def __init__(
@@ -34,6 +37,7 @@ class Plan:
         cancellable: bool,
     ) -> None:
         self.validate: Callable[[str], Any] = parameters.validate
+        self.split_confirmation = partial(split_confirmation, has_decimals=parameters.has_decimals)
         self.invoke = body.invoke
         self.is_async = body.is_async
         self.wants_context = body.wants_context

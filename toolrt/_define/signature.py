@@ -8,11 +8,10 @@ from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
-from typing_extensions import TypedDict
 
 from toolrt._define.annotations import Scope, is_context
-from toolrt._define.callables import signature_of
-from toolrt._define.parameters import Parameters, compile_type
+from toolrt._define.callables import signature_of, unwrapped
+from toolrt._define.parameters import Parameters, compile_signature
 
 __all__ = ["Convention", "read_signature"]
 
@@ -43,6 +42,7 @@ class Convention:
 def read_signature(
     function: Callable[..., Any], descriptions: dict[str, str], *, is_method: bool
 ) -> tuple[Parameters, Convention]:
+    function = unwrapped(function)
     scope = Scope(function)
     bound = function.keywords if isinstance(function, partial) else {}
     fields = {}
@@ -65,11 +65,7 @@ def read_signature(
             contexts.append(name)
         else:
             fields[name] = _field(annotation, parameter.default, descriptions.get(name))
-    # Not a model, which would reserve names such as `schema` and those with a leading underscore.
-    arguments = TypedDict("Arguments", fields)  # type: ignore[misc]
-    return compile_type(arguments, is_signature=True), Convention(
-        tuple(contexts), tuple(positional)
-    )
+    return compile_signature(fields, scope.locals), Convention(tuple(contexts), tuple(positional))
 
 
 def _field(annotation: Any, default: Any, description: str | None) -> Any:
