@@ -208,3 +208,9 @@ def test_a_damaged_payload_gives_calls_or_a_shape_error(api, data, junk):
         assert isinstance(call.name, str)
         assert isinstance(call.call_id, str)
         assert isinstance(call.arguments, str | dict | None), json.dumps(call.arguments)
+
+
+def test_an_error_body_with_a_status_is_not_an_empty_response():
+    with pytest.raises(ShapeError, match="output"):
+        APIS["openai_responses"].parse({"status": "error", "message": "No quota."})
+    assert APIS["openai_responses"].parse({"status": "failed"}) == []

@@ -9,6 +9,7 @@ from toolrt.providers._read.draft import as_arguments
 from toolrt.providers._read.fields import Shape, get
 
 _CLOSING = ("response.completed", "response.incomplete", "response.failed", "response.done")
+_ENDED = ("completed", "incomplete", "failed", "cancelled")
 
 
 def whole_calls(shape: Shape, response: object) -> list[ToolCall]:
@@ -19,9 +20,10 @@ def whole_calls(shape: Shape, response: object) -> list[ToolCall]:
 
 def _calls(shape: Shape, response: object) -> list[ToolCall]:
     status = shape.text(response, "status") or "completed"
-    items = shape.records(response, "output", required=not get(response, "status"))
     if status in ("queued", "in_progress"):
         raise shape.wrong(response, f"it is still {status}")
+    # An error body may have a status too, so only the API's own excuses a missing output.
+    items = shape.records(response, "output", required=get(response, "status") not in _ENDED)
     calls = []
     for item in items:
         if get(item, "type") == "function_call":
