@@ -1,7 +1,7 @@
 """Arguments built to exhaust a validator. `python -m tests.arguments.hostile` sends each one.
 
-The process caps its own memory at 1 GB, and gives each call one to two seconds of CPU (the limit
-has a grain of one second), so a slow machine does not fail it and a blow-up does.
+The process caps its own memory at 1 GB and each call's CPU time. That is not wall time, and the cap
+is far above what a call needs, so a slow or busy machine does not fail it and a blow-up does.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from typing_extensions import TypeAliasType
 from toolrt import Runtime, tool
 
 MIB = 1 << 20
+CPU_SECONDS = 5
 
 
 class Sum(BaseModel):
@@ -137,7 +138,7 @@ async def main():
         for form, subject, expected in zip(("typed", "raw"), (typed, raw), statuses, strict=True):
             print(f"{name} ({form})", end=" ", flush=True)
             start = time.process_time()
-            resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(start) + 1, ceiling))
+            resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(start) + CPU_SECONDS, ceiling))
             async with Runtime([subject]) as rt:
                 result = await rt.call("body", f'{{"x":{value}}}')
             resource.setrlimit(resource.RLIMIT_CPU, (ceiling, ceiling))

@@ -7,66 +7,36 @@ import jsonschema
 import pytest
 
 from tests.arguments.helpers import echo, raw, same
-from tests.corpus import corpus
+from tests.corpus import bfcl_cases, corpus
 from toolrt import Runtime, tool
 
-BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 DRAFTS = {
     "draft2020-12": "https://json-schema.org/draft/2020-12/schema",
     "draft7": "http://json-schema.org/draft-07/schema#",
 }
 
 
-def lines(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
-
-
-def standard(schema):
-    """Restate a BFCL schema with JSON Schema's names for types."""
-    schema = dict(schema)
-    if (kind := schema.pop("type", "any")) != "any":
-        schema["type"] = BFCL_TYPES.get(kind, kind)
-    if "properties" in schema:
-        schema["properties"] = {key: standard(sub) for key, sub in schema["properties"].items()}
-    if "items" in schema:
-        schema["items"] = standard(schema["items"])
-    return schema
-
-
-def first_answer(value):
-    """BFCL lists the acceptable values under each key. An empty string means leaving it out."""
-    if isinstance(value, list):
-        return [first_answer(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    listed = {key: each if isinstance(each, list) else [each] for key, each in value.items()}
-    return {key: first_answer(each[0]) for key, each in listed.items() if each and each[0] != ""}
-
-
 async def test_bfcl_calls_arrive_unchanged_and_broken_ones_never_run():
     counts = Counter()
-    for answers in sorted(corpus("bfcl").glob("possible_answer/*.json")):
-        truths = {answer["id"]: answer["ground_truth"] for answer in lines(answers)}
-        for case in lines(answers.parent.parent / answers.name):
-            schemas = {f["name"]: standard(f["parameters"]) for f in case["function"]}
-            tools = {name: tool(parameters=s, execute=echo) for name, s in schemas.items()}
-            counts.update(cases=1, tools=len(tools))
-            async with Runtime(tools) as rt:
-                for ((name, options),) in map(dict.items, truths[case["id"]]):
-                    args = first_answer(options)
-                    if not jsonschema.Draft202012Validator(schemas[name]).is_valid(args):
-                        counts["break their own schema"] += 1
-                        continue
-                    text = json.dumps(args)
-                    assert same((await rt.call(name, text)).output, args), case["id"]
-                    for end in (1, len(text) // 2, len(text) - 1):
-                        assert (await rt.call(name, text[:end])).status == "invalid"
-                    required = schemas[name].get("required", [])
-                    for key in required:
-                        result = await rt.call(name, {k: v for k, v in args.items() if k != key})
-                        assert result.status == "invalid"
-                        assert f"{key}: Field required" in result.content
-                    counts.update(unchanged=1, cut=3, missing=len(required))
+    for functions, calls in bfcl_cases():
+        schemas = {f["name"]: f["parameters"] for f in functions}
+        tools = {name: tool(parameters=s, execute=echo) for name, s in schemas.items()}
+        counts.update(cases=1, tools=len(tools))
+        async with Runtime(tools) as rt:
+            for name, args in calls:
+                if not jsonschema.Draft202012Validator(schemas[name]).is_valid(args):
+                    counts["break their own schema"] += 1
+                    continue
+                text = json.dumps(args)
+                assert same((await rt.call(name, text)).output, args), name
+                for end in (1, len(text) // 2, len(text) - 1):
+                    assert (await rt.call(name, text[:end])).status == "invalid"
+                required = schemas[name].get("required", [])
+                for key in required:
+                    result = await rt.call(name, {k: v for k, v in args.items() if k != key})
+                    assert result.status == "invalid"
+                    assert f"{key}: Field required" in result.content
+                counts.update(unchanged=1, cut=3, missing=len(required))
     assert counts == {
         "cases": 1298,
         "tools": 2048,

@@ -8,57 +8,29 @@ from collections import Counter
 import jsonschema
 import pytest
 
-from tests.corpus import corpus
+from tests.corpus import bfcl_cases, corpus
 from tests.providers.rules import DIALECTS, accepts, check_rules, schema_in, with_nulls
 from tests.providers.sdk import APIS, check_tools
 from toolrt import Runtime, tool
 from toolrt.providers import SchemaError
-
-BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
 async def echo(args, ctx):
     return args
 
 
-def from_bfcl(node):
-    copy = dict(node)
-    if (kind := copy.pop("type", "any")) != "any":
-        copy["type"] = BFCL_TYPES.get(kind, kind)
-    if "properties" in node:
-        copy["properties"] = {name: from_bfcl(sub) for name, sub in node["properties"].items()}
-    if "items" in node:
-        copy["items"] = from_bfcl(node["items"])
-    return copy
-
-
-def first_choice(value):
-    """A ground truth lists the acceptable values of each key; "" means leaving it out."""
-    if isinstance(value, list):
-        return list(map(first_choice, value))
-    if not isinstance(value, dict):
-        return value
-    choices = {key: some if isinstance(some, list) else [some] for key, some in value.items()}
-    return {key: first_choice(some[0]) for key, some in choices.items() if some and "" not in some}
-
-
 @functools.cache
 def bfcl():
     """Give each distinct function as a tool, with the ground-truth calls that are valid."""
     found = {}
-    for path in sorted(corpus("bfcl").glob("*.json")):
-        answers = (path.parent / "possible_answer" / path.name).read_text().splitlines()
-        for case, answer in zip(path.read_text().splitlines(), answers, strict=True):
-            for function in json.loads(case)["function"]:
-                key, schema = json.dumps(function), from_bfcl(function["parameters"])
-                if key not in found:
-                    header = {k: function[k] for k in ("name", "description")}
-                    found[key] = tool(**header, parameters=schema, execute=echo), []
-                for call in json.loads(answer)["ground_truth"]:
-                    if function["name"] in call:
-                        arguments = first_choice(call[function["name"]])
-                        if jsonschema.Draft202012Validator(schema).is_valid(arguments):
-                            found[key][1].append(arguments)
+    for functions, calls in bfcl_cases():
+        for function in functions:
+            key = json.dumps(function)
+            if key not in found:
+                fields = {k: function[k] for k in ("name", "description", "parameters")}
+                found[key] = tool(**fields, execute=echo), []
+            is_valid = jsonschema.Draft202012Validator(function["parameters"]).is_valid
+            found[key][1].extend(a for name, a in calls if name == function["name"] and is_valid(a))
     return list(found.values())
 
 
@@ -89,14 +61,24 @@ def export(dialect, subject, counts):
     return None
 
 
+# The impossible call has a key that its function does not declare, and strict objects are closed.
+STRICT_COUNTS = {
+    "exported": 1360,
+    "possible": 2075,
+    "impossible": 1,
+    "additionalProperties": 8,
+    "type": 6,
+}
+
+
 @pytest.mark.parametrize(
     ("dialect", "expected"),
     [
-        ("plain", {"exported": 1374, "possible": 2088}),
-        ("openai", {"exported": 1360, "possible": 2072, "additionalProperties": 8, "type": 6}),
-        ("anthropic", {"exported": 1360, "possible": 2072, "additionalProperties": 8, "type": 6}),
-        ("gemini", {"exported": 1374, "possible": 2088}),
-        ("live", {"exported": 1366, "possible": 2079, "type": 6, "properties": 1, "required": 1}),
+        ("plain", {"exported": 1374, "possible": 2092}),
+        ("openai", STRICT_COUNTS),
+        ("anthropic", STRICT_COUNTS),
+        ("gemini", {"exported": 1374, "possible": 2092}),
+        ("live", {"exported": 1366, "possible": 2083, "type": 6, "properties": 1, "required": 1}),
     ],
 )
 def test_bfcl_functions_export_and_their_calls_stay_possible(dialect, expected):
@@ -118,7 +100,7 @@ async def test_strict_nulls_come_back_as_left_out():
                     result = await rt.call(subject.name, with_nulls(schema, call))
                     assert result.output == call, (subject.name, result.content)
                     checked += 1
-    assert checked == 2072
+    assert checked == 2076
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
