@@ -75,8 +75,7 @@ class Messages:
         "{name} timed out. It was stopped before it finished, and may have done part of its work."
     )
     overdue: Template = (
-        "{name} timed out, but could not be stopped and may still take effect. Do not retry. "
-        "Its result will follow."
+        "{name} timed out, but could not be stopped and may still take effect. Do not retry."
     )
     outcome_unknown: Template = (
         "{name} was cut short and its outcome is unknown: it may still take effect. Do not retry."
