@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--compare", type=_saved, metavar="FILE", help="set the figures beside a saved run's")
     add("--no-peers", action="store_true", help="measure toolrt alone")
     add("--no-plots", action="store_true", help="write only results.json")
-    add("--cpu-time", action="store_true", help="time batches by CPU time, for a busy machine")
+    add("--cpu-time", action="store_true", help="time by CPU time, for a busy machine")
     add(
         "--output",
         type=Path,

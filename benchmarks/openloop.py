@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from benchmarks.harness import expect, load, percentile
@@ -42,13 +42,13 @@ def bears(point: Point) -> bool:
     return point.p99 < P99_LIMIT_MS
 
 
-def sweep(setup: Setup, search: Search) -> Iterator[Point]:
+def sweep(setup: Setup, search: Search, clock: Callable[[], float]) -> Iterator[Point]:
     """Give one point at a time, so that several sweeps can take turns."""
     rate, good, bad, halvings = search.first, None, None, search.halvings
     while _LOWEST_RATE <= rate <= search.last:
-        point = offer(setup, rate, search.seconds)
+        point = offer(setup, rate, search.seconds, clock)
         if not bears(point):  # One stall of the machine should not end a sweep.
-            point = min(point, offer(setup, rate, search.seconds), key=lambda p: p.p99)
+            point = min(point, offer(setup, rate, search.seconds, clock), key=lambda p: p.p99)
         yield point
         good, bad = (rate, bad) if bears(point) else (good, rate)
         if bad is None:
@@ -61,18 +61,16 @@ def sweep(setup: Setup, search: Search) -> Iterator[Point]:
             return
 
 
-def offer(setup: Setup, rate: float, seconds: float) -> Point:
+def offer(setup: Setup, rate: float, seconds: float, clock: Callable[[], float]) -> Point:
     with asyncio.Runner(loop_factory=load(setup.loop).new_event_loop) as runner:
-        delays = sorted(runner.run(_delays(setup, rate, math.ceil(rate * seconds))))
-    return Point(rate, *(percentile(delays, share) * 1e3 for share in (0.5, 0.99, 0.999)))
+        return runner.run(_offer(setup, rate, math.ceil(rate * seconds), clock))
 
 
-async def _delays(setup: Setup, rate: float, count: int) -> list[float]:
-    """Give the seconds from when each call was due until its body started."""
+async def _offer(setup: Setup, rate: float, count: int, clock: Callable[[], float]) -> Point:
     arrivals = random.Random(0)
     due = list(itertools.accumulate(arrivals.expovariate(rate) for _ in range(count)))
     started = [math.nan] * count
-    clock, contents, callers = time.perf_counter, [], set()
+    contents, callers = [], set()
 
     async def forecast(city: str, days: int, metric: bool) -> str:
         """Forecast the weather."""
@@ -93,7 +91,7 @@ async def _delays(setup: Setup, rate: float, count: int) -> list[float]:
         for warm_up in range(-10, 0):
             await driver.dispatch(numbered(warm_up), f"call_{warm_up}")
         gc.collect()
-        begin = clock()
+        cpu_before, begin = time.process_time(), clock()
         for number, dispatch in zip(range(count), itertools.cycle(sessions)):
             # It spins, because a loop's timers are only good to a millisecond.
             while clock() - begin < due[number]:
@@ -101,8 +99,10 @@ async def _delays(setup: Setup, rate: float, count: int) -> list[float]:
             task = asyncio.create_task(caller(dispatch, number))
             callers.add(task)
             task.add_done_callback(callers.discard)
+        cpu_share = (time.process_time() - cpu_before) / (clock() - begin)
         await asyncio.sleep(BODY_SECONDS)
         await asyncio.gather(*callers)
     expect("contents", contents, [ANSWER] * count)
     expect("bodies that never ran", sum(map(math.isnan, started)), 0)
-    return [start - begin - offset for start, offset in zip(started, due, strict=True)]
+    delays = sorted((start - begin - at) * 1e3 for start, at in zip(started, due, strict=True))
+    return Point(rate, *(percentile(delays, share) for share in (0.5, 0.99, 0.999)), cpu_share)

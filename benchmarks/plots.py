@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from benchmarks.openloop import BODY_SECONDS, P99_LIMIT_MS, Setup
 from benchmarks.report import number
@@ -61,16 +61,20 @@ def _dispatch(rows: list[Row]) -> Figure:
 def _headline(curves: list[Curve]) -> Figure:
     figure = Figure((9, 4.8), layout="constrained")
     axes = figure.subplots()
-    for curve in filter(_is_usual, curves):
+    for curve in sorted(filter(_is_usual, curves), key=_order):
         if curve.policy == "allow":
             _engine_line(axes, curve, "p99")
     _frame(axes)
-    axes.set(xlabel=_RATE, ylabel="p99 from due time to body start (ms)")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.set(xlabel=_RATE, ylabel="p99 from due time to body start (ms)", ylim=(0.01, None))
     title = f"Latency under load: Poisson arrivals, {BODY_SECONDS * 1e3:g} ms tools, one thread"
     axes.set_title(title, loc="left", fontweight="bold")
     place = {"xycoords": ("axes fraction", "data"), "va": "bottom", "color": "#555555"}
     axes.annotate(f"{P99_LIMIT_MS} ms", (0.005, P99_LIMIT_MS), **place)
     _legend(figure, "outside right center", 1)
+    if any("inline" in curve.engine for curve in curves):
+        key = "Solid: a task for each call. Dashed: awaited in the caller, with nothing tracked."
+        axes.text(0.995, 0.015, key, transform=axes.transAxes, ha="right", size=9, color="#555555")
     return figure
 
 
@@ -79,7 +83,7 @@ def _policies(curves: list[Curve]) -> Figure:
         if _is_usual(curve) and curve.engine in ("toolrt", "livekit-agents"):
             _engine_line(axes, curve, field)
 
-    return _grid(curves, plot)
+    return _grid(sorted(curves, key=_order), plot)
 
 
 def _sessions(curves: list[Curve]) -> Figure:
@@ -89,7 +93,13 @@ def _sessions(curves: list[Curve]) -> Figure:
             colour = _SESSION_COLOURS[curve.sessions]
             _line(axes, curve, field, label, colour, dashed=curve.loop != "asyncio")
 
-    return _grid(sorted(curves, key=lambda curve: (curve.loop, curve.sessions)), plot)
+    figure = _grid(sorted(curves, key=lambda curve: (curve.loop, curve.sessions)), plot)
+    # Show only the rates at which there is something to compare.
+    rates = [point.rate for curve in curves if not _is_usual(curve) for point in curve.points]
+    figure.axes[0].set_xlim(left=min(rates) * 0.9)
+    if max(rates) / min(rates) < 20:
+        figure.axes[0].xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    return figure
 
 
 def _grid(curves, plot) -> Figure:
@@ -111,6 +121,10 @@ def _grid(curves, plot) -> Figure:
     return figure
 
 
+def _order(curve: Curve) -> tuple[bool, bool, str]:
+    return curve.engine != "toolrt", "inline" in curve.engine, curve.engine
+
+
 def _is_usual(curve: Curve) -> bool:
     return (curve.sessions, curve.loop) == (Setup.sessions, Setup.loop)
 
@@ -128,7 +142,8 @@ def _line(axes, curve, field, label, colour, *, dashed, **options):
 
 
 def _frame(axes):
-    axes.set(xscale="log", yscale="log")
+    # Past saturation the delay only measures how long the try lasted, so the axis stops short.
+    axes.set(xscale="log", yscale="log", ylim=(0.003, 100))
     axes.axhline(P99_LIMIT_MS, color="#555555", linewidth=0.8, linestyle=":")
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(_PLAIN)

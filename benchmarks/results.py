@@ -47,12 +47,16 @@ class Row:
 
 @dataclass
 class Point:
-    """Latency from due time to body start, in milliseconds, at one offered rate."""
+    """Latency from due time to body start, in milliseconds, at one offered rate.
+
+    `cpu_share` is how much of the measured time the process was running. Below 1, others were.
+    """
 
     rate: float
     p50: float
     p99: float
     p999: float
+    cpu_share: float = 1.0
 
 
 @dataclass

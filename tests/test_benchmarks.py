@@ -125,12 +125,13 @@ def test_a_saved_run_is_shown_and_compared(tmp_path, capsys):
 
 
 def test_a_sweep_closes_in_on_the_highest_rate(monkeypatch):
-    def offer(setup, rate, seconds):
+    def offer(setup, rate, seconds, clock):
         return Point(rate, 0, 1 if rate <= 5000 else 100, 0)
 
     monkeypatch.setattr(openloop, "offer", offer)
     for first in 500, 64_000:
-        points = openloop.sweep(openloop.Setup(TOOLRT), openloop.Search(1, first, 2, halvings=3))
+        search = openloop.Search(1, first, 2, halvings=3)
+        points = openloop.sweep(openloop.Setup(TOOLRT), search, clock=None)
         assert 5000 / 2 ** (1 / 8) < max(p.rate for p in points if openloop.bears(p)) <= 5000
 
 

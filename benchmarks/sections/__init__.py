@@ -15,4 +15,5 @@ TITLES = {
     "providers": "Model providers",
     "mcp": "MCP over stdio",
     "bridges": "Framework bridges",
+    "workers": "Many workers, through Redis",
 }

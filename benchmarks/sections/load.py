@@ -11,14 +11,14 @@ _POLICIES = ["allow", "reject", "replace", "confirm", "queue"]
 _COMMON_RATE = 1000  # On every ladder, and within every peer's reach.
 _SMOKE = Search(seconds=0.01, first=_COMMON_RATE, factor=2, halvings=0, last=2000)
 _QUICK = Search(seconds=0.12, first=_COMMON_RATE, factor=3, halvings=2)
-_FINE = Search(seconds=0.8, first=500, factor=2, halvings=3)
-_COARSE = Search(seconds=0.3, first=4000, factor=2, halvings=2)
+_FINE = Search(seconds=0.6, first=500, factor=2, halvings=3)
+_COARSE = Search(seconds=0.3, first=8000, factor=2, halvings=2)
 
 
 def measure(bench: Bench):
     searches = _plan(bench)
     points = {setup: [] for setup in searches}
-    sweeps = {setup: sweep(setup, search) for setup, search in searches.items()}
+    sweeps = {setup: sweep(setup, search, bench.clock) for setup, search in searches.items()}
     while sweeps:
         progress(f"  The next rate, for {len(sweeps)} of {len(searches)} curves")
         for setup in list(sweeps):
@@ -28,6 +28,12 @@ def measure(bench: Bench):
                 yield Curve(setup.engine.label, setup.policy, setup.sessions, setup.loop, ordered)
             else:
                 points[setup].append(point)
+    shares = [point.cpu_share for some in points.values() for point in some]
+    if disturbed := sum(share < 0.97 for share in shares):
+        bench.note(
+            f"Other processes took CPU time at {disturbed} of {len(shares)} points, which inflates "
+            "their latency. Use a quieter machine, or `--cpu-time`."
+        )
     yield from _at_common_rate(points)
     yield from _highest_rates(bench, points)
 
