@@ -15,6 +15,8 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import anyio
@@ -34,6 +36,7 @@ from toolrt.testing._writer import Writer
 
 GRACE = 5
 NAMES = ("a", "b", "c")
+HOST = ContextVar("host")
 
 
 @dataclass
@@ -212,6 +215,16 @@ def failing_listener(event):
     raise RuntimeError("a broken listener")
 
 
+def meddling_listener(event):
+    """Comes back into the runtime, in the middle of whatever caused the event."""
+    session = HOST.get()._sessions["s1"]
+    if event.call_id == "c2":
+        session.interrupt()
+    elif event.call_id in ("c1", "c3"):
+        with suppress(ClosedError):
+            session.submit("a", {"key": 0, "does": "sleep"}, call_id="meddler")
+
+
 WORDS = (
     *["sleep"] * 10, *["tick"] * 3, *["commit"] * 3, *["update"] * 3, *["cleanup"] * 3,
     *["nest"] * 3, "long", "long", "slow-cleanup", "swallow", "swallow", "stubborn", "shield",
@@ -230,6 +243,7 @@ RARE_WORDS = (
 )
 BASE = tool(name="base", description="Follow a script.", parameters=Args, execute=on_loop)
 POLICIES = ("allow", "reject", "replace", "replace", "confirm", "queue")
+LISTENERS = ([slow_listener], [failing_listener], [meddling_listener])
 FACTORIES = (None, None, None, getattr(asyncio, "eager_task_factory", None))
 
 
@@ -302,8 +316,10 @@ class Schedule:
             max_threads=sometimes(pick, 4, 1, 2),
             middleware=sometimes(pick, 4, [passing], [dawdling], [retrying], [retrying, dawdling]),
         )
-        listeners = sometimes(pick, 6, [slow_listener], [failing_listener]) or []
-        writer = Writer(pick, lambda *_: draw_arguments(pick), tools, list(sessions))
+        listeners = sometimes(pick, 4, *LISTENERS) or []
+        writer = Writer(
+            pick, lambda *_: draw_arguments(pick), tools, list(sessions), forced_closes=True
+        )
         steps = [writer.step() for _ in range(pick(range(3, 17)))]
         return cls(tools, sessions, steps, options, listeners, pick(FACTORIES))
 
@@ -320,6 +336,7 @@ class Schedule:
         scenario = Scenario(self.tools, self.steps, sessions=sessions)
         options = self.options | {"cancel_grace": GRACE}
         host = Host(scenario, self.listeners, 3600, options)
+        HOST.set(host)
         logging.disable()  # Formatting the bodies' crashes would be most of the work.
         try:
             trace = host.run(self.task_factory)
@@ -329,6 +346,10 @@ class Schedule:
         # Every script ends, so whatever lingers is a deadlock.
         faults += [f"{call} is deadlocked" for call in trace._log.lingering]
         faults += [f"{r.call_id} leaks a secret" for r in trace.results() if "secret" in r.content]
+        engine = host._runtime._engine
+        kept = engine.conversations, engine.scheduler._lanes, engine.scheduler._slots._gates
+        if engine.scheduler.size or any(kept):
+            faults.append(f"The closed runtime still holds {kept}")
         assert not faults, "\n".join([*faults, "", trace.timeline])
         return trace
 
@@ -363,20 +384,23 @@ class Schedule:
 
 
 def run(seeds):
-    """Check some schedules. Gives the count of each status, and the seeds that failed."""
-    statuses, failed = Counter(), []
+    """Check some schedules. Gives the count of each status, and the complaints by seed."""
+    statuses, failed = Counter(), {}
     for seed in seeds:
         try:
             trace = Schedule.numbered(seed).check()
-        except Exception:
-            failed.append(seed)
+        except Exception as error:
+            failed[seed] = str(error)
         else:
             statuses.update(result.status.value for result in trace.results())
     return statuses, failed
 
 
-def explain(seed):
-    return f"Schedule {seed}\n{Schedule.numbered(seed).shrunk().report()}"
+def explain(seed, complaint):
+    schedule = Schedule.numbered(seed)
+    if schedule.failure() is None:
+        return f"Schedule {seed} failed, but not when it ran again\n{complaint}"
+    return f"Schedule {seed}\n{schedule.shrunk().report()}"
 
 
 def main(argv=None):
@@ -387,18 +411,18 @@ def main(argv=None):
     parser.add_argument("--show", type=int, default=3, help="how many failures to explain")
     args = parser.parse_args(argv)
     seeds = range(args.seed, args.seed + args.count)
-    statuses, failed, began = Counter(), [], time.perf_counter()
+    statuses, failed, began = Counter(), {}, time.perf_counter()
     batches = [seeds[i : i + 500] for i in range(0, len(seeds), 500)]
     with ProcessPoolExecutor(args.jobs) as pool:
         for counts, failures in (pool.map if args.jobs > 1 else map)(run, batches):
             statuses += counts
-            failed += failures
+            failed |= failures
     seconds = time.perf_counter() - began
-    for seed in failed[: args.show]:
-        print(explain(seed), end="\n\n")
+    for seed in list(failed)[: args.show]:
+        print(explain(seed, failed[seed]), end="\n\n")
     print(f"{args.count:,} schedules, {statuses.total():,} calls, {seconds:.0f} s")
     print(", ".join(f"{status} {count:,}" for status, count in statuses.most_common()))
-    print(f"{len(failed):,} failed", *failed[:50])
+    print(f"{len(failed):,} failed", *list(failed)[:50])
     return 1 if failed else 0
 
 

@@ -9,7 +9,7 @@ from toolrt import Status
 @pytest.mark.parametrize("first", [0, 1000])
 def test_the_promises_hold_under_seeded_schedules(first):
     statuses, failed = schedules.run(range(first, first + 1000))
-    assert not failed, schedules.explain(failed[0])
+    assert not failed, schedules.explain(*min(failed.items()))
     assert statuses.keys() == set(Status) - {Status.RUNNING}
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from random import Random
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -170,11 +171,27 @@ def test_a_timeline_pastes_back(scenario):
     assert simulate(pasted).timeline == timeline
 
 
+@pytest.mark.parametrize("forced", [False, True])
+def test_closes_are_forced_only_on_request(forced):
+    drawn = sample(scenarios([book], forced_closes=forced), 200)
+    assert any(run.cancel_requested for each in drawn for run in simulate(each).runs()) == forced
+
+
 def test_a_failure_shrinks_to_a_few_steps():
     smallest = find(scenarios([book]), lambda scenario: simulate(scenario).max_overlap() > 1)
     arguments = {"seat": "", "passenger": 0}
     assert list(calls_of(smallest)) == [Call("book", arguments, id=id) for id in ("c1", "c2")]
     assert len(smallest.steps) <= 2
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_steps_that_play_no_part_are_dropped(seed):
+    def races(scenario):
+        return simulate(scenario).max_overlap(key=lambda run: run.arguments["seat"]) > 1
+
+    careful = book.replace(on_duplicate="reject", duplicate_key="args", duplicate_within="global")
+    smallest = find(scenarios([careful], sessions=2), races, random=Random(seed))
+    assert len(list(calls_of(smallest))) == 2 >= len(smallest.steps)
 
 
 def test_a_failing_test_shows_the_timeline():
@@ -193,6 +210,7 @@ def test_a_failing_test_shows_the_timeline():
         (lambda: scenarios([]), "needs tools"),
         (lambda: scenarios([book], arguments={"bok": st.none()}), "may name only"),
         (lambda: scenarios([book], sessions=0), "at least 1"),
+        (lambda: scenarios([book], max_steps=0), "at least 1"),
         (lambda: scenarios([Toolset([book])]), "Of a toolset"),
         (lambda: scenarios({"other": book}), "one name"),
         (lambda: Scenario([book], [Call("book", session="s2")]), "needs a session"),

@@ -124,7 +124,7 @@ def pay(ctx: RunContext) -> None:
     time.sleep(1)
 
 
-@given(scenarios([pay], sessions=2))
+@given(scenarios([pay], sessions=2, forced_closes=True))
 def test_plain_tools_are_deterministic(scenario):
     first, second = simulate(scenario), simulate(scenario)
     first.assert_promises()
@@ -138,7 +138,8 @@ def test_the_control_tools_keep_the_promises(scenario):
 
 def test_a_cancel_by_the_model_is_a_known_cause():
     steps = Call("nap", id="a"), Wait(1), Call("cancel_call", {"call_id": "a"})
-    assert play([nap, *control_tools], *steps).results("nap")[0].status == "cancelled"
+    trace = play([nap, *control_tools], *steps, max_concurrency=1)
+    assert trace.results("nap")[0].status == "cancelled"
 
 
 def test_a_body_gets_a_context_and_the_options_reach_the_runtime():

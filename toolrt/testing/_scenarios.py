@@ -24,6 +24,7 @@ def scenarios(
     arguments: Mapping[str, st.SearchStrategy[Any]] | None = None,
     sessions: Sessions = 1,
     max_steps: int = 16,
+    forced_closes: bool = False,
 ) -> st.SearchStrategy[Scenario]:
     """Draw timed calls, repeats, redeliveries, malformed calls, cancels, barge-ins and closes.
 
@@ -32,11 +33,14 @@ def scenarios(
             text. The others get arguments from their schemas.
         sessions: How many, or a mapping from labels to the options of `Runtime.session`.
         max_steps: The length of the longest scenario.
+        forced_closes: Also close with a timeout, which stops even a body that is not CANCELLABLE.
     """
     listed, labels, own = named(tools), labelled(sessions), dict(arguments or {})
     names = [tool.name for tool in listed]
     if not listed or own.keys() - names:
         raise ValueError(f"scenarios needs tools, and `arguments` may name only those: {names}")
+    if max_steps < 1:
+        raise ValueError(f"max_steps must be at least 1, not {max_steps!r}")
     strategies = {
         tool.name: own[tool.name] if tool.name in own else from_parameters(tool) for tool in listed
     }
@@ -48,15 +52,17 @@ def scenarios(
 
         def fresh(tool: AnyTool, earlier: Any) -> Any:
             drawn = to_jsonable_python(draw(strategies[tool.name]), by_alias=True)
-            if earlier and tool.name not in own:  # Near repeats, such as one seat for two people.
-                drawn |= {key: earlier[key] for key in earlier if pick((True, False))}
+            if tool.name not in own:  # Near repeats, such as one seat for two people.
+                kept = [key for key in drawn if pick((False, True))]
+                drawn |= {key: earlier[key] for key in kept if key in (earlier or ())}
             return drawn
 
-        writer = Writer(pick, fresh, listed, list(labels))
+        writer = Writer(pick, fresh, listed, list(labels), forced_closes)
         step = st.builds(writer.step)  # One span for each, so that shrinking can delete it whole.
-        # Left alone, Hypothesis makes most lists too short for a race.
-        shortest = min(pick((1, 4, 6, 8)), max_steps)
-        steps = draw(st.lists(step, min_size=shortest, max_size=max_steps))
+        # In two halves, because Hypothesis keeps most lists too short for a race.
+        half = max_steps // 2
+        steps = draw(st.lists(step, max_size=half))
+        steps += draw(st.lists(step, min_size=1, max_size=max_steps - half))
         return Scenario(listed, steps, sessions=labels)
 
     return scenario()

@@ -12,7 +12,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +21,7 @@ import anyio
 from anyio._backends._asyncio import AsyncIOBackend
 
 PATIENCE = 0.05  # Real seconds of silence after which something outside the loop counts as stuck.
+_SILENCES = 10
 
 _local = threading.local()
 _real_sleep = time.sleep
@@ -72,15 +73,19 @@ class Job:
             return None
         self.loose = False
         self.go.put(None)
-        while True:
-            spent = time.process_time()
-            try:
-                return self._paused.get(timeout=PATIENCE)
-            except Empty:
-                with self._lock:
-                    if self._paused.empty() and time.process_time() - spent < PATIENCE / 50:
-                        self.loose = True
-                        return None
+        # Several short waits, as a busy machine may starve the whole process for one long one.
+        silences = 0
+        while silences < _SILENCES:
+            spent = time.process_time() - time.thread_time()
+            with suppress(Empty):
+                return self._paused.get(timeout=PATIENCE / _SILENCES)
+            worked = time.process_time() - time.thread_time() - spent > 1e-4
+            silences = 0 if worked else silences + 1
+        with self._lock:
+            self.loose = self._paused.empty()
+            if not self.loose:
+                self._paused.get()
+        return None
 
     # On the thread
 

@@ -115,7 +115,11 @@ def run_virtual(coroutine: Coroutine[Any, Any, T]) -> T:
     if asyncio._get_running_loop() is not None:
         context = copy_context()
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: context.run(run_virtual, coroutine)).result()
+            return pool.submit(lambda: context.run(lambda: _run(coroutine))).result()
+    return _run(coroutine)
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     loop = VirtualLoop()
     with patched():
         try:

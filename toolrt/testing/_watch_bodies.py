@@ -13,7 +13,7 @@ from types import coroutine
 from typing import Any
 
 from toolrt import Middleware, RunContext
-from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Log, Run
+from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Log, Request, Run
 from toolrt.testing._steps import AnyTool
 
 # The call whose body this is, and the watched session that made it.
@@ -57,6 +57,11 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
         watched._record.runs.append(run)
         if outermost:
             watched._record.spans.append(run)
+        if is_control(tool) and "call_id" in args:  # `cancel_call` goes past the session.
+            record = watched._record
+            log.requests.append(
+                Request("cancel", record.opening, log.now(), args["call_id"], record)
+            )
         return run, watched
 
     async def on_loop(args: Any, ctx: Any) -> Any:
@@ -82,7 +87,14 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
         return needed(args) if callable(needed) else needed
 
     is_async = any(map(inspect.iscoroutinefunction, (execute, type(execute).__call__)))
-    return tool.replace(execute=on_loop if is_async else on_thread, needs_approval=needs_approval)
+    body = on_loop if is_async else on_thread
+    vars(body)["manages_calls"] = is_control(tool)
+    return tool.replace(execute=body, needs_approval=needs_approval)
+
+
+def is_control(tool: AnyTool) -> bool:
+    """Whether it is one of `control_tools`, which take no runtime-wide slot."""
+    return getattr(tool.execute, "manages_calls", False)
 
 
 def watch_middleware(layer: Middleware, log: Log, outermost: bool) -> Middleware:

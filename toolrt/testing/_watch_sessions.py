@@ -85,8 +85,8 @@ class WatchedSession:
         await self._session.aclose(timeout)
         request.done = self._log.now()
 
-    def take_updates(self) -> list[ToolResult]:
-        return [self.receive(result, "updates") for result in self._session.take_updates()]
+    def take_updates(self, *args: Any, **kwargs: Any) -> list[ToolResult]:
+        return [self.receive(r, "updates") for r in self._session.take_updates(*args, **kwargs)]
 
     async def updates(self) -> AsyncIterator[list[ToolResult]]:
         async for batch in self._session.updates():
@@ -104,8 +104,9 @@ class WatchedSession:
     def _deliver(self, requests: list[ToolCall], via: str) -> Iterator[list[Delivery]]:
         log, now = self._log, self._log.now()
         deliveries = [Delivery(r, Sent(r.arguments), self.opening, now, via) for r in requests]
-        if is_open := self.opening.closing is NEVER:
-            log.deliveries += deliveries
+        log.deliveries += deliveries
+        is_open, is_nested = self.opening.closing is NEVER, _caller() is not None
+        outer = _sending.get(None)  # A listener may send a call in the middle of a turn.
         _sending.set((deliveries.copy(), self))
         try:
             yield deliveries
@@ -115,10 +116,14 @@ class WatchedSession:
                 delivery.gave_up = gave_up
             raise
         except ClosedError:
+            log.deliveries = [each for each in log.deliveries if each.at != now]
             if is_open:
                 log.faults.append((1, "An open session refused a call as closed."))
             raise
-        if not is_open:
+        finally:
+            if outer is not None:
+                _sending.set(outer)
+        if not is_open and not is_nested:  # A body may need calls in order to finish.
             log.faults.append((7, "A closing session took a call."))
 
 
@@ -150,6 +155,7 @@ class Arrivals:
         self._log = log
         self._tools = {tool.name: tool for tool in tools}
         self._on_finish = on_finish
+        self._going: dict[CallRecord, WatchedSession] = {}
 
     def __call__(
         self, ctx: RunContext[Any], tool: AnyTool | None, text: str | None
@@ -168,10 +174,12 @@ class Arrivals:
         delivery.call = record
         log.calls.append(record)
         running.set((record, session))
+        self._going[record] = session
 
         def finish(result: ToolResult) -> None:
             record.finals.append(result)
             record.finished = min(record.finished, log.now())
+            self._going.pop(record, None)
             self._on_finish()
 
         return finish
@@ -179,14 +187,22 @@ class Arrivals:
     def hear(self, event: Event) -> None:
         if isinstance(event, CallFinished):
             self._log.announced.append(event.result)
-        elif isinstance(event, CallStarted) and (record := _caller()) is not None:
+        elif isinstance(event, CallStarted) and (record := self._starting(event)) is not None:
             record.started = self._log.now()
             note_arguments(record, event.arguments)
 
+    def _starting(self, event: CallStarted) -> CallRecord | None:
+        conversation = event.tenant, event.session_id
+        going = [call for call in self._going if call.opening.conversation == conversation]
+        fitting = [call for call in going if call.id == event.call_id and call.started is NEVER]
+        if len(fitting) > 1:  # Only their arguments tell apart the calls under one id.
+            shown = zip(going, self._going[going[0]].in_flight(), strict=False)
+            fitting = [call for call, view in shown if view.arguments is event.arguments] or fitting
+        return fitting[0] if fitting else None
+
     def _is_redelivery(self, delivery: Delivery) -> bool:
-        return not delivery.request.incomplete and any(
-            call.finished is NEVER and redelivers(delivery, call) for call in self._log.calls
-        )
+        repeats = any(redelivers(delivery, call) for call in self._going)
+        return repeats and not delivery.request.incomplete
 
 
 def redelivers(delivery: Delivery, call: CallRecord) -> bool | None:
@@ -209,4 +225,4 @@ def _fits(delivery: Delivery, ctx: RunContext[Any], text: str | None) -> bool:
 
 def _caller() -> CallRecord | None:
     current = running.get()
-    return current and current[0]
+    return current[0] if current and current[0].ended is NEVER else None

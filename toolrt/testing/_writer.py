@@ -1,7 +1,8 @@
 """Writes a scenario's steps from a series of choices, whoever makes them.
 
 Hypothesis shrinks towards the first option of each choice, so the plainest comes first. An option
-that is listed twice is twice as likely.
+that is listed twice is twice as likely. A step makes the same choices whatever came before it,
+and counts back to an earlier call, so that deleting one step leaves the others as they were.
 """
 
 from __future__ import annotations
@@ -54,11 +55,13 @@ class Writer:
         arguments: Callable[[AnyTool, Any], Any],
         tools: Sequence[AnyTool],
         sessions: Sequence[str],
+        forced_closes: bool,
     ) -> None:
         self._pick = pick
         self._arguments = arguments
         self._tools = tools
         self._sessions = sessions
+        self._timeouts = (None, None, 0, 1) if forced_closes else (None,)
         self._sent: list[Call] = []  # Newest first.
         self._used: dict[str, list[Any]] = {tool.name: [] for tool in tools}  # Likewise.
 
@@ -69,20 +72,19 @@ class Writer:
             return steps.Wait(pick(_SECONDS))
         if kind == "tick":
             return steps.Tick(pick((1, 1, 2, 2, 3, 4, 6)))
-        if kind in ("cancel", "give up") and self._sent:
-            call = self._recent(self._sent)
+        if kind in ("cancel", "give up"):
+            call = self._recent(self._sent) or Call("", id="c1", session=self._sessions[0])
             assert call.id is not None
             if kind == "give up":
                 return steps.GiveUp(call.id, session=call.session)
-            session = pick([call.session] * 6 + [*self._sessions])
-            return steps.Cancel(call.id, session=session)
+            return steps.Cancel(call.id, session=pick([call.session] * 6 + [*self._sessions]))
         session = pick(self._sessions)
         if kind == "interrupt":
             return steps.Interrupt(session=session, background=pick((False, True)))
         if kind == "take":
             return steps.TakeUpdates(session=session)
         if kind == "ending":
-            timeout = pick((None, None, 0, 1))
+            timeout = pick(self._timeouts)
             close = steps.Close(session=session, timeout=timeout)
             reopen = steps.Reopen(session=session)
             return pick((close, close, close, reopen, reopen, steps.Shutdown(timeout=timeout)))
@@ -96,31 +98,32 @@ class Writer:
     def _call(self, session: str) -> Call:
         pick = self._pick
         twist = pick(("none",) * 15 + ("redelivery", "redelivery", "same id", "damage", "damage"))
-        if twist == "redelivery" and self._sent:
-            return replace(self._recent(self._sent), session=session)
+        other = self._recent(self._sent) if twist in ("redelivery", "same id") else None
         tool = pick(self._tools)
         used = self._used[tool.name]
-        earlier = self._recent(used) if used else None
-        if used and pick(("repeat", "fresh")) == "repeat":
+        earlier = self._recent(used)
+        arguments = self._arguments(tool, earlier)
+        if pick((False, True)) and used:
             arguments = earlier
-        else:
-            used.insert(0, arguments := self._arguments(tool, earlier))
-        if tool.on_duplicate == "confirm" and isinstance(arguments, dict):  # noqa: SIM102
-            if confirmation := pick((None, None, None, True, True, "false")):
-                arguments = {**arguments, "confirm_duplicate": confirmation}
-        reused = twist == "same id" and self._sent
+        used.insert(0, arguments)
+        confirmations = (None, None, None, True, True, "false")
+        confirmation = pick(confirmations) if tool.on_duplicate == "confirm" else None
+        if confirmation and isinstance(arguments, dict):
+            arguments = {**arguments, "confirm_duplicate": confirmation}
         call = Call(
             tool.name,
             arguments,
-            session=session,
-            id=self._recent(self._sent).id if reused else f"c{len(self._sent) + 1}",
+            id=other.id if other else f"c{len(self._sent) + 1}",
             approved=pick((True, True, True, None, False)) if tool.needs_approval else None,
+            session=session,
         )
         if twist == "damage" and isinstance(arguments, dict):
             call = pick(_DAMAGE)(call, arguments, json.dumps(arguments))
+        elif twist == "redelivery" and other:
+            call = replace(other, session=session)
         self._sent.insert(0, call)
         return call
 
-    def _recent(self, newest_first: Sequence[T]) -> T:
-        # Counted from the newest, so that deleting an early step leaves the later ones as they are.
-        return newest_first[self._pick((0, 0, 1, 2, 3)) % len(newest_first)]
+    def _recent(self, newest_first: Sequence[T]) -> T | None:
+        back = self._pick((0, 0, 1, 2, 3))
+        return newest_first[back % len(newest_first)] if newest_first else None

@@ -6,6 +6,7 @@ from toolrt import Status
 from toolrt.testing._promises.facts import SLACK, Facts, Fault, duplicates, may_hold, status
 from toolrt.testing._records import NEVER, CallRecord
 from toolrt.testing._steps import AnyTool
+from toolrt.testing._watch_bodies import is_control
 
 _SESSION_LIMIT = 1000
 
@@ -45,7 +46,8 @@ def _start(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
         going = [c for c in facts.admitted if c.spans and c.started <= call.started < c.ended]
         if tool.max_concurrency and sum(c.tool is tool for c in going) > tool.max_concurrency:
             yield 7, f"{call} started past its tool's max_concurrency."
-        if overall and sum(c.parent is None for c in going) > overall:
+        counted = [c for c in going if c.parent is None and not is_control(facts.admitted[c])]
+        if overall and len(counted) > overall:
             yield 7, f"{call} started past the runtime's max_concurrency."
     for earlier in _barriers(facts, call):
         replied = min(earlier.finished, earlier.backgrounded) < call.started

@@ -52,25 +52,25 @@ def _causes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
 
 def _wishes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
     """All that would stop the call if it were CANCELLABLE and had not committed."""
-    for request in facts.log.requests:
-        if request.kind == "close":
-            applies = request.opening in (None, call.opening)
-        elif request.opening is None or request.opening.conversation != call.opening.conversation:
-            applies = False
-        elif request.kind == "cancel":
-            applies = request.detail == call.id
-        else:
-            applies = request.detail or request.at < call.backgrounded
-        if applies:
-            # A session that has closed may have been left behind by its conversation.
-            sure = request.kind == "close" or (
-                request.opening is not None and request.at < request.opening.closing
-            )
-            article = "an" if request.kind == "interrupt" else "a"
-            yield Cause(Status.CANCELLED, request.at, sure, f"{article} {request.kind}")
-
     joiners = {d: len(calls) == 1 for d, calls in facts.originals.items() if call in calls}
-    callers = {call.delivery: True, **joiners}
+    callers = {call.delivery: True, **joiners}  # False for one that may have joined another call.
+    for request in facts.log.requests:
+        at, asker = request.at, request.opening
+        if request.kind == "close":  # It counts once every session that wants the call has closed.
+            parties = [(d.opening, sure) for d, sure in callers.items() if d.at < at]
+            staying = [sure for opening, sure in parties if at < opening.closing]
+            if any(asker in (None, opening) for opening, _ in parties) and not any(staying):
+                last = any(sure and opening.closing == at for opening, sure in parties)
+                yield Cause(Status.CANCELLED, at, last and not staying, "a close")
+        elif asker is not None and asker.conversation == call.opening.conversation:
+            sure = at < asker.closing  # Or its conversation may have gone on without it.
+            if request.kind == "cancel" and request.detail == call.id:
+                # `cancel_call` spares itself.
+                yield Cause(Status.CANCELLED, at, sure and request.caller is not call, "a cancel")
+            elif request.kind == "interrupt" and (request.detail or at < call.backgrounded):
+                sure &= request.detail or not _works_for_background(facts, call, at)
+                yield Cause(Status.CANCELLED, at, sure, "an interrupt")
+
     for leaver in callers:
         if (at := leaver.gave_up) is not NEVER:
             staying = [sure for d, sure in callers.items() if d.at < at < d.gave_up]
@@ -82,6 +82,15 @@ def _wishes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
         for newer in facts.admitted:
             if (same := duplicates(call, newer)) is not False:
                 yield Cause(Status.REPLACED, newer.arrived, bool(same), f"the newer {newer}")
+
+
+def _works_for_background(facts: Facts, call: CallRecord, at: Moment) -> bool:
+    parent = call.parent
+    return parent is not None and (
+        min(parent.backgrounded, parent.finished) < at
+        or facts.deadline(parent) <= at.time + SLACK
+        or _works_for_background(facts, parent, at)
+    )
 
 
 def _needless(facts: Facts, call: CallRecord, causes: list[Cause]) -> Iterator[Fault]:

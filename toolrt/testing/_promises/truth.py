@@ -37,6 +37,9 @@ def _lie(facts: Facts, call: CallRecord) -> str | None:
         t.format(name=call.name) for t in _NEVER_STARTED
     ):
         return "it says that it never started, and it did"
+    worked = bool(call.runs) and call.runs[-1].returned and call.runs[-1].ended < call.finished
+    if worked and final.status is Status.OK and facts.forced_at(call) <= call.finished.time + SLACK:
+        return None  # A close cut its middleware short.
     if abandoned(call):
         return None if final.status is Status.CANCELLED else "its body had not ended"
     if span.exception is None:
@@ -50,11 +53,8 @@ def _lie(facts: Facts, call: CallRecord) -> str | None:
         return None if told or late else f"its body raised {span.exception!r}"
     if final.status not in STOPPED:
         return "its body was stopped"
-    if len(call.runs) == 1 and call.runs[0].returned and span.cancels[-1:] >= [call.runs[0].end]:
-        cut_short = span.interrupted and span.cancels != call.runs[0].cancels
-        if cut_short and call.finished.time < facts.forced_at(call) - SLACK:
-            return "its body had returned"
-    return None
+    # A retry that a cancel prevents is another matter, and is not interrupted.
+    return "its body had returned" if worked and span.interrupted else None
 
 
 def _only_cancels(error: BaseException) -> bool:
@@ -71,7 +71,7 @@ def _memory(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
         for other in facts.admitted
         if other.tool is tool
         and other.spans
-        and other.spans[0].returned
+        and (other.spans[0].returned or any(run.returned for run in other.runs))
         and other.ended < call.finished
         and other.opening.conversation[0] == call.opening.conversation[0]
         and in_reach(call, other, tool)
@@ -79,7 +79,7 @@ def _memory(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
     if final.reused_from is not None and not any(
         same is not False
         and other.id == final.reused_from
-        and other.spans[0].output is final.output
+        and any(final.output is each.output for each in (other.spans[0], other.finals[0]))
         and call.finished.time <= other.ended.time + tool.remember + SLACK
         for other, same in sources.items()
     ):
@@ -88,12 +88,7 @@ def _memory(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
     if call.started is NEVER or capped:
         return
     for other, same in sources.items():
-        known = other.finished < call.arrived or other.ended.time < call.started.time
+        known = other.ended < other.finished < call.arrived or other.ended.time < call.started.time
         fresh = call.started.time < other.ended.time + tool.remember - SLACK
-        if (
-            same
-            and known
-            and fresh
-            and (not abandoned(other) or other.ended.time < call.started.time)
-        ):
+        if same and known and fresh and other.spans[0].returned:
             yield 4, f"{call} ran, although the result of {other} was remembered."
