@@ -117,8 +117,11 @@ async def test_plain_tools_never_touch_redis(start, server):
 
 @pytest.mark.parametrize("policy", ["allow", "reject", "replace", "confirm", "queue"])
 @pytest.mark.parametrize("remember", [0, 60])
-async def test_one_round_trip_admits_and_one_releases(start, server, policy, remember):
-    probe = Probe(on_duplicate=policy, flags=CANCELLABLE, remember=remember)
+@pytest.mark.parametrize("within", ["session", "global"])
+async def test_one_round_trip_admits_and_one_releases(start, server, policy, remember, within):
+    probe = Probe(
+        on_duplicate=policy, flags=CANCELLABLE, remember=remember, duplicate_within=within
+    )
     rt = await start(probe.tool)
     probe.finish(0)
     for _ in range(3):  # Connect, subscribe and load the script.
@@ -128,7 +131,8 @@ async def test_one_round_trip_admits_and_one_releases(start, server, policy, rem
     await probe.started(1)
     probe.finish(1)
     await handle.reply()
-    assert scripts_run(server) - before == 2
+    # On a cluster, a shared key is seldom in its conversation's shard.
+    assert scripts_run(server) - before in ((2, 4) if CLUSTER and within == "global" else (2,))
 
 
 async def test_a_turn_shares_its_round_trips(start, server):

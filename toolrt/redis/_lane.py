@@ -57,8 +57,8 @@ class Lane(Record[Party]):
         self._waiting.pop(party, None)
         if party not in self.seats and party not in self.proposed:
             party.lane = None
-        elif self._arriving and party.claim.policy != "queue":
-            # Policies apply on admission, however long Redis takes over it.
+        elif self._arriving and not decide(party.claim.policy, [party.claim], False)[0].admits:
+            # Those that arrived while it ran are refused, however long Redis takes over them.
             self._ended[party] = next(reversed(self._arriving)).serial
         else:
             self._ended[party] = 0

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Generic, Protocol, TypedDict, TypeVar
 
 from toolrt.redis._format import Entry
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # As shares of the lease. A worker gives up early, so that its bodies stop before others start.
 RENEW_AT = 0.25
+HURRY_AT = 0.4
 GIVE_UP_AT = 0.8
 CHECK_EVERY = 0.1
 
@@ -82,8 +84,8 @@ class Record(ABC, Generic[M]):
         self._stale: set[str] = set()  # To remove, until Redis confirms that.
         self._unsaved: set[M] = set()  # Seats to write again, likewise.
         self._saving: dict[M, Entry] = {}
-        self._renewed = shard.loop.time()  # When the last request that succeeded was sent.
-        self._due = self._renewed + shard.lease * RENEW_AT
+        self.renewed = shard.loop.time()  # When the last request that succeeded was sent.
+        self._due = self.renewed + shard.lease * RENEW_AT
 
     @property
     def idle(self) -> bool:
@@ -123,7 +125,7 @@ class Record(ABC, Generic[M]):
         for key, value in zip(self.values, reading.get("values", ()), strict=True):
             self.values[key] = value if isinstance(value, str) else None
         if not reading.get("lost"):
-            self._renewed = sent
+            self.renewed = sent
             if self._saving:
                 self._unsaved -= {m for m, e in self._saving.items() if self.seats.get(m) is e}
         self._saving = {}
@@ -138,9 +140,11 @@ class Record(ABC, Generic[M]):
             added[member] = self.seats[member] = Entry(int(float(ticket)), *entry[1:])
             self._serials[member.serial] = member
         self.proposed = {}
-        self.entries = list(added.values())
-        if "entries" in reading:
-            self.entries = sorted({*self._read(reading["entries"]), *self.entries})
+        if "entries" in reading:  # After a retry, what was added may have been read too.
+            entries = chain(self._read(reading["entries"]), added.values())
+            self.entries = sorted({entry.text: entry for entry in entries}.values())
+        else:
+            self.entries = list(added.values())
         self._absorb(reading, added)
 
     def react(self, reading: Reading) -> None:
@@ -154,7 +158,7 @@ class Record(ABC, Generic[M]):
     def check(self, now: float) -> None:
         """Renew the lease if that is due, or give it up."""
         if not self._lapsed(now) and now >= self._due:
-            self.shard.schedule(self, urgent=True)
+            self.touch()
 
     def unseat(self, member: M) -> Entry | None:
         self._unsaved.discard(member)
@@ -177,8 +181,10 @@ class Record(ABC, Generic[M]):
 
     def _read(self, flat: list[str]) -> Iterable[Entry]:
         ours = self.shard.worker
-        for text, ticket in zip(flat[::2], flat[1::2], strict=True):
-            entry = Entry.read(text, int(float(ticket)))
+        known = {(entry.text, entry.ticket): entry for entry in self.entries}
+        for text, score in zip(flat[::2], flat[1::2], strict=True):
+            ticket = int(float(score))
+            entry = known.get((text, ticket)) or Entry.read(text, ticket)
             if entry.worker == ours:
                 member = self._serials.get(entry.serial)
                 # A failover can bring back what was removed, and our lease would keep it alive.
@@ -189,9 +195,9 @@ class Record(ABC, Generic[M]):
             yield entry
 
     def _lapsed(self, now: float) -> bool:
-        if now - self._renewed < self.shard.lease * GIVE_UP_AT:
+        if now - self.renewed < self.shard.lease * GIVE_UP_AT:
             return False
-        self._renewed = now
+        self.renewed = now
         self._forget()
         self._lose()
         return True

@@ -16,7 +16,7 @@ from toolrt.coordination import Spawn
 from toolrt.redis._lane import Lane
 from toolrt.redis._link import Link
 from toolrt.redis._members import STEPS_TO_TIMEOUT
-from toolrt.redis._record import CHECK_EVERY, Batch, Change, Reading, Record
+from toolrt.redis._record import CHECK_EVERY, HURRY_AT, Batch, Change, Reading, Record
 
 _MAX_BATCH = 256  # Records in a request. Redis serves nobody else while the script runs.
 
@@ -59,12 +59,10 @@ class Shard:
                 self._checker = self.loop.call_later(self.lease * CHECK_EVERY, self._check)
         return record
 
-    def schedule(self, record: Record[Any], urgent: bool = False) -> None:
+    def schedule(self, record: Record[Any]) -> None:
         if self._closed or self.records.get(record.key) is not record:
             return
         self._touched[record] = None
-        if urgent:  # A lease must not run out behind a flood of arrivals.
-            self._touched.move_to_end(record, last=False)
         if self._idle.is_set():
             self._answered = True  # This step has begun already, so it does not count.
             self._idle.clear()
@@ -194,6 +192,10 @@ class Shard:
         now = self.loop.time()
         for record in list(self.records.values()):
             record.check(now)
+        # A lease must not run out behind a flood of arrivals. The oldest ends up first.
+        late = [r for r in self._touched if r.seats and now - r.renewed > self.lease * HURRY_AT]
+        for record in sorted(late, key=lambda record: -record.renewed):
+            self._touched.move_to_end(record, last=False)
         self._checker = None
         if self.records and not self._closed:
             self._checker = self.loop.call_later(self.lease * CHECK_EVERY, self._check)
