@@ -95,6 +95,7 @@ async def test_no_prefix_of_an_object_runs(subject):
         ('{"x": ' + "1" * 5000 + "}", "out of range"),
         ('{"x": "a", "x": "b"}', "x: Sent twice"),
         ('{"x": 1, "x": true}', "x: Sent twice"),
+        ('{"x": "a", "x": "12:30"}', "x: Sent twice"),
         ('{"x": "a", "\\u0078": "b"}', "x: Sent twice"),
         ('{"x": "a", "x": "\\u003a"}', "x: Sent twice"),
         ('{"x": [{"y": 1, "y": 2}]}', "y: Sent twice"),

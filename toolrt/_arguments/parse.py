@@ -34,15 +34,8 @@ def parse_object(text: str) -> tuple[dict[str, Any], str]:
         data = None
     if type(data) is not dict:
         return _unwrap(text)
-    if text.count(":") == len(data) and len(text) <= 2 * MAX_DEPTH:
-        # Each colon belongs to a key of its own, so no key is repeated.
-        for value in data.values():
-            kind = type(value)
-            if kind is list or (kind is float and math.isinf(value)):
-                break
-        else:
-            return data, text
-    _refuse_ambiguity(text, data)
+    if not _is_flat_and_clear(text, data):
+        _refuse_ambiguity(text, data)
     return data, text
 
 
@@ -108,6 +101,19 @@ def _describe(problem: str) -> str:
     if "hex escape" in problem:
         return f"Invalid JSON: a \\u escape is a lone surrogate ({problem})"
     return f"Invalid JSON: {problem}"
+
+
+def _is_flat_and_clear(text: str, data: dict[str, Any]) -> bool:
+    """Clear an object of scalars without writing it out again, however long its strings are."""
+    quoted = 0
+    for value in data.values():
+        kind = type(value)
+        if kind is str:
+            quoted += value.count(":") if ":" in value else 0
+        elif kind is list or kind is dict or (kind is float and math.isinf(value)):
+            return False
+    # If each other colon belongs to a key of its own, no key is repeated.
+    return text.count(":") == len(data) + quoted and not (quoted and "\\u003" in text)
 
 
 def _refuse_ambiguity(text: str, data: Any) -> None:

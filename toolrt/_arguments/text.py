@@ -16,8 +16,8 @@ def as_text(arguments: object, max_bytes: int) -> str:
     Raises:
         InvalidArguments: They are over `max_bytes` in UTF-8, or cannot be JSON text.
     """
-    # No character takes more than four bytes, so most text needs no measuring.
-    if type(arguments) is str and len(arguments) * 4 <= max_bytes:
+    # An ASCII character takes one byte and none takes over four, so most text needs no measuring.
+    if type(arguments) is str and len(arguments) * (1 if arguments.isascii() else 4) <= max_bytes:
         return arguments
     if arguments is None:
         return "{}"
@@ -28,7 +28,7 @@ def as_text(arguments: object, max_bytes: int) -> str:
             encoded = bytes(arguments[: max_bytes + 1])
         else:
             encoded = to_json(arguments, fallback=_as_builtin)
-            if b"**********" in encoded:
+            if b"*" in encoded and b"**********" in encoded:
                 # pydantic writes this in place of a secret. The standard encoder refuses one.
                 encoded = json.dumps(arguments, ensure_ascii=False, default=_as_builtin).encode()
         if len(encoded) <= max_bytes:

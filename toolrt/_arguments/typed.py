@@ -67,9 +67,7 @@ class TypedParameters:
     def _choose(self, data: Any, text: str) -> Callable[[str], Any]:
         """Pick the most informative check that is sure to be quick."""
         effort: int | None = 0
-        if self._can_be_costly or (
-            text.count(",") > _MANY_VALUES and self._explain(data, len(text))
-        ):
+        if self._can_be_costly or (_has_many_values(data, text) and self._explain(data, len(text))):
             effort = estimate_effort(data, text, self.schema, self.outline)
         if effort is None:
             return _too_costly
@@ -101,6 +99,11 @@ class TypedParameters:
             return RawParameters(self.schema).explain
         except ValueError:  # A model may put anything in its schema.
             return lambda data, size: []
+
+
+def _has_many_values(data: dict[str, Any], text: str) -> bool:
+    nests = len(data) > _MANY_VALUES or any(type(value) in (list, dict) for value in data.values())
+    return nests and text.count(",") > _MANY_VALUES
 
 
 def _too_costly(text: str) -> Any:
