@@ -16,7 +16,6 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import anyio
@@ -36,7 +35,6 @@ from toolrt.testing._writer import Writer
 
 GRACE = 5
 NAMES = ("a", "b", "c")
-HOST = ContextVar("host")
 
 
 @dataclass
@@ -207,17 +205,17 @@ async def retrying(ctx, args, run):
         return await run(args)
 
 
-async def slow_listener(event):
+async def slow_listener(host, event):
     await asyncio.sleep(0.5)
 
 
-def failing_listener(event):
+def failing_listener(host, event):
     raise RuntimeError("a broken listener")
 
 
-def meddling_listener(event):
+def meddling_listener(host, event):
     """Comes back into the runtime, in the middle of whatever caused the event."""
-    session = HOST.get()._sessions["s1"]
+    session = host._sessions["s1"]
     if event.call_id == "c2":
         session.interrupt()
     elif event.call_id in ("c1", "c3"):
@@ -335,8 +333,8 @@ class Schedule:
         }
         scenario = Scenario(self.tools, self.steps, sessions=sessions)
         options = self.options | {"cancel_grace": GRACE}
-        host = Host(scenario, self.listeners, 3600, options)
-        HOST.set(host)
+        listeners = [lambda event, hear=hear: hear(host, event) for hear in self.listeners]
+        host = Host(scenario, listeners, 3600, options)
         logging.disable()  # Formatting the bodies' crashes would be most of the work.
         try:
             trace = host.run(self.task_factory)

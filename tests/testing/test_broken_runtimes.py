@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.proof.schedules import Schedule, World
-from toolrt import Runtime, Session, Status, ToolFlag
+from toolrt import Runtime, Session, ToolFlag
 from toolrt._engine import Engine
 from toolrt._run.outcomes import Outcomes
 from toolrt._run.runner import Runner
@@ -122,9 +122,7 @@ def calls_a_finished_body_cancelled(patch):
 
 @caught_as(2, "ok, but its body raised")
 def calls_a_crash_ok(patch):
-    around(
-        patch, Outcomes, "raised", lambda raised, *args: replace(raised(*args), status=Status.OK)
-    )
+    patch.setattr(Outcomes, "raised", lambda self, call, error: self.returned(call, None))
 
 
 @caught_as(2, "never started, and it did")
@@ -337,6 +335,16 @@ def closes_without_waiting(patch):
         pass
 
     patch.setattr("toolrt._session.session.await_close", return_at_once)
+
+
+@caught_as(7, "none is going to finish")
+def never_finishes_closing(patch):
+    async def aclose(original, self, timeout):
+        await original(self, timeout)
+        while True:
+            await asyncio.sleep(60)
+
+    around(patch, Runtime, "aclose", aclose)
 
 
 @caught_as(7, "outlive")

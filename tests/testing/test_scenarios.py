@@ -173,8 +173,9 @@ def test_a_timeline_pastes_back(scenario):
 
 @pytest.mark.parametrize("forced", [False, True])
 def test_closes_are_forced_only_on_request(forced):
-    drawn = sample(scenarios([book], forced_closes=forced), 200)
-    assert any(run.cancel_requested for each in drawn for run in simulate(each).runs()) == forced
+    drawn = sample(scenarios([book], forced_closes=forced), 300)
+    steps = [step for scenario in drawn for step in scenario.steps]
+    assert any(getattr(step, "timeout", None) is not None for step in steps) == forced
 
 
 def test_a_failure_shrinks_to_a_few_steps():

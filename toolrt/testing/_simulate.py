@@ -102,6 +102,8 @@ class Host:
 
         await self._outlast(lambda: any(call.finished is NEVER for call in log.calls))
         log.lingering = [call for call in log.calls if call.finished is NEVER]
+        # Closing and sweeping are a few waits of these lengths, unless the close is stuck.
+        loop.limit(10 * (self._patience + log.options.get("cancel_grace", 5)))
         await self._shut_down(self._patience)
         await self._sweep()
 

@@ -20,7 +20,6 @@ from toolrt.testing._threads import PATIENCE, Job, Threads, current_job, patched
 T = TypeVar("T")
 
 _MAX_TICKS = 200_000  # Turns of the loop within one instant.
-_END_OF_TIME = 1e9
 _LAST_HOPE = 5.0  # Real seconds to wait for a socket or a thread, when no timer is left.
 
 
@@ -33,6 +32,7 @@ class _Clock(selectors.DefaultSelector):
 
     threads: Threads
     now = 0.0
+    end = 1e9  # A sleep for ever still has a timer.
     ticks = 0
     jump: asyncio.Future[None] | None = None
 
@@ -45,7 +45,7 @@ class _Clock(selectors.DefaultSelector):
                 raise Stalled(f"At {self.now:g} s, a task spins and never lets time pass.")
             return super().select(0) if sockets else []
         self.ticks = 0
-        forever = timeout is None or self.now > _END_OF_TIME
+        forever = timeout is None or self.now > self.end
         if sockets or self.threads.any_loose():
             if ready := super().select(_LAST_HOPE if forever and not self.jump else PATIENCE):
                 return ready
@@ -55,7 +55,7 @@ class _Clock(selectors.DefaultSelector):
         if jump is not None and not jump.done():
             jump.set_result(None)
         elif forever:
-            raise Stalled("Every task is waiting, and nothing is left to wake one.")
+            raise Stalled("Every task is waiting, and none is going to finish.")
         due = self.now + (timeout or 0)
         # Rounding keeps times tidy, but anyio sets its timer again if the clock is a hair short.
         self.now = rounded if (rounded := round(due, 9)) > self.now else due
@@ -72,6 +72,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._clock.now
+
+    def limit(self, seconds: float) -> None:
+        """Count the program as stalled if it is still going after so long."""
+        self._clock.end = self._clock.now + seconds
 
     def next_jump(self) -> asyncio.Future[None]:
         """Resolves once all is idle and the clock has moved to the next timer, if there is one."""
@@ -136,5 +140,6 @@ def _clean_up(loop: VirtualLoop) -> None:
     if tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()
+        loop.limit(3600)
         loop.run_until_complete(asyncio.wait(tasks, timeout=3600))
     loop.run_until_complete(loop.shutdown_asyncgens())
