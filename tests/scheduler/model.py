@@ -7,11 +7,12 @@ from dataclasses import dataclass
 @dataclass(eq=False)
 class Entry:
     name: str
-    key: str
+    args: str  # Its first letter is the duplicate key.
     policy: str
     cancellable: bool
     limit: int | None = None
     sequential: bool = False
+    remember: int = 0
     nested: bool = False
     state: str = "waiting"
     stop: str | None = None
@@ -20,18 +21,33 @@ class Entry:
     after: tuple = ()  # Calls that must reply first.
     ticket: int | None = None
 
+    @property
+    def key(self):
+        return self.args[0]
+
 
 class Model:
     def __init__(self, max_in_flight, max_concurrency):
         self.max_in_flight = max_in_flight
         self.max_concurrency = max_concurrency
         self.live = []
+        self.remembered = {}
         self.tickets = itertools.count()
 
     def duplicates(self, new):
         if new.policy == "allow":
             return []
         return [old for old in self.live if (old.name, old.key) == (new.name, new.key)]
+
+    def recall(self, entry):
+        """The call whose result answers this one."""
+        if entry.policy == "replace" and entry.state != "ready" and self.duplicates(entry):
+            return None
+        return self.remembered.get((entry.name, entry.args))
+
+    def succeed(self, entry):
+        if entry.remember:
+            self.remembered[entry.name, entry.args] = entry
 
     def refusal(self, new, confirmed):
         same = self.duplicates(new)

@@ -4,8 +4,8 @@ from contextvars import Context
 from types import SimpleNamespace
 
 from tests.scheduler.model import Entry, Model
-from toolrt import Status
-from toolrt._call import RUNNING, Call
+from toolrt import Status, ToolResult
+from toolrt._call import READY, RUNNING, Call
 from toolrt._schedule.memory import Memory
 from toolrt._schedule.policy import Verdict
 from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Scheduler
@@ -14,7 +14,7 @@ from toolrt._schedule.turn import Turn
 
 class Pair:
     def __init__(self, max_in_flight=100, max_concurrency=None):
-        self.scheduler = Scheduler(max_in_flight, max_concurrency, Memory(float, 1, 1))
+        self.scheduler = Scheduler(max_in_flight, max_concurrency, Memory(float, 100, 1))
         self.model = Model(max_in_flight, max_concurrency)
         self.entries = {}  # Every admitted call, and its twin.
         self.parents = {}
@@ -24,15 +24,18 @@ class Pair:
         return [call for call, entry in self.entries.items() if entry.state in states]
 
     def admit(self, *requests, parent=None):
-        """Admit one turn of (tool, key, confirmed)."""
+        """Admit one turn of (tool, args, confirmed)."""
         turn, earlier = Turn(), []
-        for tool, key, confirmed in requests:
-            entry = Entry(key=key, nested=parent is not None, **tool)
+        for tool, args, confirmed in requests:
+            entry = Entry(args=args, nested=parent is not None, **tool)
             call = Call(str(len(self.entries)), entry.name, None, Context())
-            call.tool = SimpleNamespace(on_duplicate=entry.policy, sequential=entry.sequential)
-            call.lane = None if entry.policy == "allow" else ((), entry.name, key)
+            call.tool = SimpleNamespace(**vars(entry), on_duplicate=entry.policy)
+            call.lane = None if entry.policy == "allow" else ((), entry.name, entry.key)
+            call.memo = ((), entry.name, args) if entry.remember else None
             call.cancellable, call.limit, call.parent = entry.cancellable, entry.limit, parent
-            call.exempt = entry.nested
+            call.exempt, call.size = entry.nested, 0
+            if self.recall(call, entry):
+                continue
 
             expected = self.model.refusal(entry, confirmed)
             refusal = self.scheduler.admit(call, confirmed, turn)
@@ -51,6 +54,12 @@ class Pair:
                 self.entries[call], self.parents[call] = entry, parent
                 earlier.append(entry)
         self.check()
+
+    def recall(self, call, entry):
+        result = self.scheduler.recall(call)
+        source = result and list(self.entries.values())[int(result.reused_from)]
+        assert source is self.model.recall(entry)
+        return result
 
     def begin(self, call):
         call.state, self.entries[call].state = RUNNING, "running"
@@ -73,7 +82,9 @@ class Pair:
         self.check()
 
     def end(self, call):
-        self.scheduler.end(call)
+        self.scheduler.end(call, ToolResult(call.id, call.name, call.stop or Status.OK, ""))
+        if call.stop is None:
+            self.model.succeed(self.entries[call])
         self.model.end(self.entries[call])
         self.reply(call)
 
@@ -82,7 +93,13 @@ class Pair:
             order, call = self.scheduler.orders.popleft()
             assert (order, call) not in self.orders
             self.orders.add((order, call))
-            if order is WITHDRAWN:
+            reused = (
+                order is START and call.state is READY and self.recall(call, self.entries[call])
+            )
+            if reused:
+                self.scheduler.end(call)
+                self.model.end(self.entries[call])
+            if reused or order is WITHDRAWN:
                 self.scheduler.replied(call)
                 self.model.reply(self.entries[call])
         assert self.scheduler.size == len(self.model.live)

@@ -1,8 +1,13 @@
-from hypothesis import settings
+import os
+
+import pytest
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from tests.scheduler.pair import Pair
+
+pytestmark = pytest.mark.timeout(180)  # The mutation run's default is a few seconds.
 
 limits = st.sampled_from([None, 1, 2])
 tool = st.fixed_dictionaries(
@@ -11,9 +16,10 @@ tool = st.fixed_dictionaries(
         "cancellable": st.booleans(),
         "limit": limits,
         "sequential": st.booleans(),
+        "remember": st.sampled_from([0, 0, 60]),
     }
 )
-request = st.tuples(st.integers(0, 2), st.sampled_from("aab"), st.booleans())
+request = st.tuples(st.integers(0, 2), st.sampled_from(["a1", "a2", "b1"]), st.booleans())
 turn = st.lists(request, min_size=1, max_size=4)
 pick = st.integers(0, 7)
 
@@ -37,7 +43,7 @@ class SchedulerAgainstModel(RuleBasedStateMachine):
 
     @rule(requests=turn)
     def arrive(self, requests, parent=None):
-        self.pair.admit(*((self.tools[i], key, sure) for i, key, sure in requests), parent=parent)
+        self.pair.admit(*((self.tools[i], *rest) for i, *rest in requests), parent=parent)
 
     @rule(index=pick, requests=turn)
     def nest(self, index, requests):
@@ -65,4 +71,9 @@ class SchedulerAgainstModel(RuleBasedStateMachine):
 
 
 TestSchedulerAgainstModel = SchedulerAgainstModel.TestCase
-TestSchedulerAgainstModel.settings = settings(max_examples=400, stateful_step_count=25)
+TestSchedulerAgainstModel.settings = settings(
+    max_examples=400,
+    stateful_step_count=25,
+    # A mutant needs only to fail, and shrinking takes far longer than that.
+    phases=[Phase.generate] if "MUTANT_UNDER_TEST" in os.environ else list(Phase),
+)
