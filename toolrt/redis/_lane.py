@@ -45,7 +45,8 @@ class Lane(Record[Party]):
         party.lane = self
         self._arriving[party] = None
         self._replacing |= party.claim.policy == "replace"
-        self.touch()
+        if party.ledger.shard is self.shard:  # Else not before `consider`.
+            self.touch()
 
     def consider(self, party: Party) -> None:
         """The party is known not to be a redelivery, so it can be judged."""
@@ -70,7 +71,8 @@ class Lane(Record[Party]):
         return first is None or self._ended.get(party, 0) < first.serial
 
     def waiters(self) -> Iterable[Party]:
-        return chain(self._arriving, self._ended, self._leaving)
+        judged = (party for party in self._arriving if party.original)
+        return chain(judged, self._ended, self._leaving)
 
     def failed(self) -> None:
         for entry in self.proposed.values():

@@ -49,7 +49,8 @@ class Ledger(Record[Party | Canceller]):
             self.withdraw(entry)  # A request that failed may have added it.
         self._originals.pop(party, None)
         self._ended[party] = None
-        self.touch()
+        if party.lane is None or party.lane.shard is self.shard:  # Else once it has left that.
+            self.touch()
 
     def dismiss(self, canceller: Canceller) -> None:
         self._cancellers.pop(canceller, None)
@@ -58,7 +59,7 @@ class Ledger(Record[Party | Canceller]):
         self.touch()
 
     def waiters(self) -> Iterable[Party | Canceller]:
-        return chain(self._arriving, self._ended)
+        return chain(self._arriving, (party for party in self._ended if party.lane is None))
 
     def failed(self) -> None:
         for member, entry in self.proposed.items():

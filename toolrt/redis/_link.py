@@ -37,7 +37,7 @@ class Link:
 
     def failed(self, shard: object, error: Exception) -> None:
         if not self._failing:
-            _log.error("Redis failed, so calls that need it are refused", None, why=repr(error))
+            _log.error("Redis failed, so calls that need it are refused", None, why=_why(error))
         self._failing.add(shard)
 
     def recovered(self, shard: object) -> None:
@@ -94,5 +94,9 @@ class Link:
             except Exception as error:
                 if not reported:
                     reported = True
-                    _log.warning("no subscription to Redis, so waits are slower", why=repr(error))
+                    _log.warning("no subscription to Redis, so waits are slower", why=_why(error))
                 await asyncio.sleep(_RESUBSCRIBE_AFTER)
+
+
+def _why(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"  # The repr of redis-py's errors omits the message.

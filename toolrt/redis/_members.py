@@ -27,7 +27,7 @@ class Party:
         self.serial = serial
         self.conversation = conversation
         self.ledger = ledger
-        self.lane: Lane | None = None  # Until Redis has confirmed that it has left.
+        self.lane: Lane | None = None  # Until it has left, or has waited too long to.
         self.memo: str | None = None  # The key of its remembered result.
         self.original = False  # Known not to be a redelivery.
         self.ended = 0.0  # When, on the loop's clock.
@@ -49,11 +49,13 @@ class Party:
 
     def stall(self) -> None:
         self._stalls += 1
-        if self.claim.result is None and self._stalls >= STEPS_TO_TIMEOUT:
-            self.claim.refuse(Verdict.OVERLOADED)
-            self.claim.released()
-        elif self._stalls >= STEPS_TO_REPLY:  # The release goes on without the caller.
-            self.claim.released()
+        if self._stalls < (STEPS_TO_TIMEOUT if self.claim.result is None else STEPS_TO_REPLY):
+            return
+        self.claim.refuse(Verdict.OVERLOADED)  # Does nothing to a call that has its result.
+        if self.lane is not None:  # If only the lane's node is down, redeliveries need not wait.
+            self.lane = None
+            self.ledger.touch()
+        self.claim.released()  # The release goes on without the caller.
 
     def lose(self) -> None:
         if not self._lost:
