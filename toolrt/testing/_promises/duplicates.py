@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from toolrt import Messages, Status
-from toolrt.testing._promises.facts import Facts, Fault, duplicates, may_hold, status
+from toolrt.testing._promises.facts import Facts, Fault, duplicates, may_hold, status, surely_holds
 from toolrt.testing._records import NEVER, CallRecord
 
 _REFUSALS = {
@@ -29,14 +29,16 @@ def check(facts: Facts) -> Iterator[Fault]:
                 if same and (fault := _conflict(policy, call, other)) is not None:
                     yield 4, f"Under {policy!r}, {call} {fault} {other}."
         elif status(call) in _REFUSALS.values():
-            holders = [other for other in earlier if may_hold(other, call.arrived)]
+            # The calls of one turn are judged as if they had arrived together.
+            turn = call.delivery.at
+            holders = [c for c in earlier if may_hold(c, call.arrived) or c.delivery.at == turn]
             yield from _refusal(policy, call, holders)
 
 
 def _conflict(policy: str, call: CallRecord, older: CallRecord) -> str | None:
     if policy == "confirm" and _confirmed(call):
         return None
-    if call.arrived < older.ended:
+    if surely_holds(older, call.arrived):
         if policy in ("reject", "confirm"):
             return "was admitted beside"
         if policy == "replace" and (not older.cancellable or older.committed < call.arrived):

@@ -72,6 +72,12 @@ def may_hold(call: CallRecord, at: Moment) -> bool:
     )
 
 
+def surely_holds(call: CallRecord, at: Moment) -> bool:
+    """A call that is withdrawn is gone a moment before its result says so."""
+    withdrawn = call.started is NEVER and not call.spans and at.time == call.finished.time
+    return call.arrived < at < call.ended and not withdrawn
+
+
 def in_reach(one: CallRecord, other: CallRecord, tool: AnyTool) -> bool:
     """Whether the tool lets the two calls' sessions affect each other."""
     here, there = one.opening.conversation, other.opening.conversation

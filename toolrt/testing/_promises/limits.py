@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from toolrt import Status
-from toolrt.testing._promises.facts import SLACK, Facts, Fault, duplicates, may_hold, status
+from toolrt.testing._promises.facts import (
+    SLACK,
+    Facts,
+    Fault,
+    duplicates,
+    may_hold,
+    status,
+    surely_holds,
+)
 from toolrt.testing._records import NEVER, CallRecord
 from toolrt.testing._steps import AnyTool
 from toolrt.testing._watch_bodies import is_control
@@ -23,13 +31,8 @@ def check(facts: Facts) -> Iterator[Fault]:
         elif call in facts.admitted and (
             "max_in_flight" in facts.log.options or "max_in_flight" in call.opening.options
         ):
-            # A call that `replace` withdraws is gone a moment before its result says so.
-            others = [
-                other
-                for other in facts.admitted
-                if other.arrived < call.arrived < min(other.ended, other.finished)
-                and (other.spans or status(other) is not Status.REPLACED)
-            ]
+            at = call.arrived
+            others = [c for c in facts.admitted if surely_holds(c, at) and at < c.finished]
             if _full(facts, call, others):
                 yield 7, f"{call} was admitted past max_in_flight."
 
