@@ -57,6 +57,13 @@ class Broken(Toolset):
         raise ConnectionError("No database.")
 
 
+class Lazy:
+    @property
+    def tools(self):
+        raise KeyError("API_KEY")
+
+
+lazy = Lazy()
 tools = [route, refund, fail, hang, overrun, photo, tag]
 pair = [route, refund]
 mapping = {"fail": fail}

@@ -62,6 +62,19 @@ def test_call_keeps_standard_output_for_the_result(toolrt):
     )
 
 
+@pytest.mark.parametrize("argv", [["call", "chatter", "--json"], ["list", "--format=anthropic"]])
+def test_no_descriptor_or_child_spoils_the_json(argv):
+    done = subprocess.run(
+        [sys.executable, "-m", "toolrt", argv[0], "tests.mcp.noisy:runtime", *argv[1:]],
+        input="",
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[2],
+    )
+    assert "chatter" in str(json.loads(done.stdout))
+    assert "from an import's descriptor" in done.stderr
+
+
 def test_a_terminal_gets_no_control_characters(toolrt, monkeypatch):
     assert toolrt("call", TOOLS, "refund", "--approve")[1] == "line\n\x1b[31mred\n"
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
@@ -97,6 +110,7 @@ def test_json_gives_the_whole_result(toolrt):
         (["list", ".relative:tools"], 2, "cannot import .relative"),
         (["list", "missing.py:tools"], 2, "there is no file"),
         (["list", f"{SAMPLE}:toools"], 2, "Did you mean 'tools'?"),
+        (["list", f"{SAMPLE}:lazy.tools"], 2, "KeyError: 'API_KEY'"),
         (["list", f"{SAMPLE}:asyncio"], 2, "is of type module"),
         (["list", f"{SAMPLE}:twins"], 2, "Two tools are named 'fail'"),
         (["list", TOOLS, "--format=openai_chat", "--strict"], 2, "'tag'"),

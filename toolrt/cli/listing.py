@@ -5,6 +5,7 @@ import asyncio
 import importlib
 import json
 import shutil
+import sys
 from typing import Any
 
 from toolrt import Runtime, Tool, ToolFlag, _log
@@ -15,8 +16,9 @@ from toolrt.cli.terminal import Failure, reserved_stdout, show, starting
 def run(options: argparse.Namespace) -> int:
     if options.strict and options.format == "table":
         raise Failure("--strict needs a provider, such as --format openai_chat")
-    with reserved_stdout() as out:
+    with reserved_stdout():
         tools = asyncio.run(_offered(load(options.target)))
+    out = sys.stdout
     if options.format == "table":
         show(_table(tools, shutil.get_terminal_size().columns if out.isatty() else None), out)
         return 0

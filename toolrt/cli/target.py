@@ -31,11 +31,14 @@ def find(spec: str) -> object:
         raise TargetError(f"{spec!r} is not module:attribute, such as shop.agent:tools")
     found: object = _import(source)
     for attribute in attributes.split("."):
-        if not hasattr(found, attribute):
+        try:
+            found = getattr(found, attribute)
+        except AttributeError:
             nearest = difflib.get_close_matches(attribute, dir(found), 1)
             hint = f". Did you mean {nearest[0]!r}?" if nearest else ""
-            raise TargetError(f"{source} has no attribute {attributes!r}{hint}")
-        found = getattr(found, attribute)
+            raise TargetError(f"{source} has no attribute {attributes!r}{hint}") from None
+        except Exception as error:  # From a property, or a module that loads lazily.
+            raise TargetError(f"cannot read {spec}: {_explain(error)}") from error
     return found
 
 

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TextIO
 
 from toolrt import _log
@@ -34,10 +34,16 @@ def show(text: str, out: TextIO) -> None:
 
 @contextmanager
 def reserved_stdout() -> Iterator[TextIO]:
-    """Give standard output, and send what the user's code prints to standard error."""
-    out = sys.stdout
-    with redirect_stdout(sys.stderr):
-        yield out
+    """Give standard output, and send what the user's code and its children print to stderr."""
+    with ExitStack() as stack:
+        out = sys.stdout
+        if sys.stdout is sys.__stdout__:  # Else a caller has replaced it, and it may be no file.
+            out.flush()
+            out = stack.enter_context(open(os.dup(1), "w", encoding=out.encoding))
+            stack.callback(os.dup2, out.fileno(), 1)
+            os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield out
 
 
 @contextmanager
