@@ -2,6 +2,7 @@ import asyncio
 import os
 import shutil
 import sys
+import uuid
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 ROOT = Path(__file__).parents[2]
 SERVE = [sys.executable, "-m", "toolrt", "serve"]
 ERAS = {"legacy": "2025-11-25", "auto": "2026-07-28"}
+STATELESS = ERAS["auto"]  # As a mode, it leaves the client no other revision.
 both_eras = pytest.mark.parametrize("mode", ERAS)
 
 
@@ -49,6 +51,11 @@ async def connect(url, headers=None, **options):
         Client(streamable_http_client(url, http_client=http), **options) as client,
     ):
         yield client
+
+
+def named():
+    """The header by which a client names a new conversation, and so needs no handshake."""
+    return {"Toolrt-Session": str(uuid.uuid4())}
 
 
 def text(result):

@@ -5,8 +5,8 @@ import pytest
 from mcp import Client, MCPError
 
 from tests.mcp import shop
-from tests.mcp.helpers import both_eras, status, text
-from toolrt.mcp import Server
+from tests.mcp.helpers import both_eras, connect, named, on_http, status, text
+from toolrt.mcp import Identity, Server
 
 YES = {"approval": types.ElicitResult(action="accept", content={"approve": True})}
 
@@ -51,6 +51,21 @@ async def test_an_approval_counts_once_and_only_for_what_was_asked():
         again = await refund(client, input_responses=YES, request_state=state)
         assert isinstance(again, types.InputRequiredResult)
         assert await runs(client) == 1
+
+
+async def test_an_approval_counts_only_for_the_tenant_that_was_asked():
+    def identify(request, token):
+        return Identity(tenant=request.headers["user"])
+
+    async with (
+        on_http(Server(shop.build(), auth="upstream", identify=identify)) as url,
+        connect(url, named() | {"user": "u1"}, elicitation_callback=never) as asked,
+        connect(url, named() | {"user": "u2"}, elicitation_callback=never) as other,
+    ):
+        reply = {"input_responses": YES, "request_state": (await refund(asked)).request_state}
+        assert isinstance(await refund(other, **reply), types.InputRequiredResult)
+        assert await runs(other) == 0
+        assert status(await refund(asked, **reply)) == "ok"
 
 
 async def test_workers_with_one_key_read_each_others_approvals():

@@ -12,7 +12,7 @@ from mcp.server.auth.settings import AuthSettings
 
 from docs.examples import mcp_mounted
 from tests.mcp import conformance, shop
-from tests.mcp.helpers import begin, both_eras, connect, on_http, status, text
+from tests.mcp.helpers import begin, both_eras, connect, named, on_http, status, text
 from toolrt import tool
 from toolrt.cli import main
 from toolrt.mcp import Identity, Server, SharedToken
@@ -151,7 +151,7 @@ async def test_cancelling_the_server_drains_it(mode):
     runtime = shop.build()
     [release] = [tool for tool in runtime.tools if tool.name == "release"]
     serving = asyncio.create_task(Server(runtime).serve_http(port=0, ready=url.set_result))
-    async with connect(await url, mode=mode) as client:
+    async with connect(await url, named(), mode=mode) as client:
         kept, dropped = await begin(client, "book", "a"), await begin(client, "search", "b")
         serving.cancel()
         assert status(await dropped) == "cancelled"

@@ -9,14 +9,14 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.mcp.helpers import ROOT, SERVE, begin, connect, status, text
+from tests.mcp.helpers import ROOT, SERVE, begin, connect, named, status, text
 from tests.mcp.test_http import INITIALIZE, SECRET, knock
 
 
 @asynccontextmanager
-async def serving(*arguments, **options):
+async def serving(*arguments, program=SERVE, **options):
     options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "cwd": ROOT} | options
-    process = await asyncio.create_subprocess_exec(*SERVE, *arguments, limit=8 << 20, **options)
+    process = await asyncio.create_subprocess_exec(*program, *arguments, limit=8 << 20, **options)
     try:
         yield process
     finally:
@@ -115,7 +115,7 @@ async def test_http_drains_and_a_second_signal_forces():
         assert await knock(url) == 401
         async with (
             connect(url, token, mode="legacy") as old,
-            connect(url, token) as new,
+            connect(url, token | named()) as new,
             new.listen(tools_list_changed=True) as changes,
         ):
             kept = [await begin(old, "book", "a"), await begin(new, "book", "b")]

@@ -17,11 +17,13 @@ from tests.mcp.helpers import (
     command,
     connect,
     give_up,
+    named,
     on_http,
     status,
     text,
 )
-from toolrt.mcp import Identity, Server
+from toolrt import tool
+from toolrt.mcp import Server
 
 
 class Person:
@@ -174,8 +176,8 @@ async def test_over_stdio(mode, subtests):
 async def test_over_http(mode, subtests):
     person = Person()
     async with (
-        on_http(Server(shop.build(), identify=one_conversation)) as url,
-        connect(url, **options(person, mode)) as client,
+        on_http(Server(shop.build())) as url,
+        connect(url, named() if mode == "auto" else None, **options(person, mode)) as client,
     ):
         assert client.protocol_version == ERAS[mode]
         for check in CHECKS:
@@ -183,5 +185,13 @@ async def test_over_http(mode, subtests):
                 await check(client, person)
 
 
-def one_conversation(request, token):
-    return Identity(session="only")
+@both_eras
+async def test_a_result_too_deep_for_the_client_still_arrives_as_text(mode):
+    def nested(depth: int):
+        return json.loads('{"a":' * depth + "1" + "}" * depth)
+
+    async with on_http(Server([tool(nested)])) as url, connect(url, mode=mode) as client:
+        for depth in range(197, 203):
+            result = await client.call_tool("nested", {"depth": depth})
+            assert json.loads(text(result)) == nested(depth)
+            assert result.structured_content == (nested(depth) if depth <= 198 else None)

@@ -8,7 +8,18 @@ from mcp import Client, MCPError
 from mcp.server.auth.provider import AccessToken
 
 from tests.mcp import shop
-from tests.mcp.helpers import begin, both_eras, connect, give_up, on_http, status, text
+from tests.mcp.helpers import (
+    ERAS,
+    STATELESS,
+    begin,
+    both_eras,
+    connect,
+    give_up,
+    named,
+    on_http,
+    status,
+    text,
+)
 from toolrt import RunContext, ToolFlag, tool
 from toolrt.mcp import Identity, Server
 
@@ -26,20 +37,26 @@ async def whoami(client):
     return (await client.call_tool("whoami")).structured_content
 
 
-@both_eras
-async def test_two_clients_are_two_conversations(mode):
+@pytest.mark.parametrize("auth", [None, Users()], ids=["open", "one token"])
+@pytest.mark.parametrize(
+    ("mode", "header", "era"),
+    [("legacy", dict, "legacy"), ("auto", dict, "legacy"), ("auto", named, "auto")],
+)
+async def test_a_client_has_duplicates_of_its_own_and_none_of_another(auth, mode, header, era):
     async with (
-        on_http(Server(shop.build())) as url,
-        connect(url, mode=mode) as one,
-        connect(url, mode=mode) as other,
+        on_http(Server(shop.build(), auth=auth)) as url,
+        connect(url, bearer("u1", **header()), mode=mode) as one,
+        connect(url, bearer("u1", **header()), mode=mode) as other,
     ):
+        assert one.protocol_version == ERAS[era]
         # Both use the same JSON-RPC id, name and arguments.
         calls = [asyncio.create_task(each.call_tool("book", {"key": "a"})) for each in (one, other)]
         while text(await one.call_tool("runs", {"key": "a"})) != "2":
             assert not any(call.done() for call in calls)
+        assert status(await one.call_tool("book", {"key": "a"})) == "rejected"
         await one.call_tool("release", {"key": "a"})
         assert [status(await call) for call in calls] == ["ok", "ok"]
-        assert (await whoami(one) == await whoami(one)) is (mode == "legacy")
+        assert await whoami(one) == await whoami(one) != await whoami(other)
 
 
 @both_eras
@@ -50,22 +67,60 @@ async def test_each_pair_of_streams_is_a_conversation(mode):
 
 
 async def test_a_session_header_means_nothing_without_a_handshake():
-    async with on_http(Server(shop.build())) as url, connect(url, {"Mcp-Session-Id": "a"}) as one:
+    async with (
+        on_http(Server(shop.build())) as url,
+        connect(url, {"Mcp-Session-Id": "a"}, mode=STATELESS) as one,
+    ):
         assert await whoami(one) != await whoami(one)
 
 
-async def test_a_policy_that_cannot_hold_is_reported_once(caplog):
-    async with on_http(Server(shop.build())) as url, connect(url) as client:
-        await client.call_tool("release", {"key": "a"})
-        assert caplog.messages == []
-        for _ in range(2):
-            await client.call_tool("book", {"key": "a"})
-    [warning] = caplog.messages
-    assert "identify=" in warning
-    assert "'book'" in warning
+@pytest.mark.parametrize(
+    ("options", "auth", "holds"),
+    [
+        ({}, None, True),
+        *(({"on_duplicate": each}, Users(), False) for each in ("reject", "confirm", "queue")),
+        ({"on_duplicate": "replace", "flags": ToolFlag.CANCELLABLE}, None, False),
+        ({"remember": 60}, Users(), False),
+        ({"on_duplicate": "reject", "duplicate_within": "tenant"}, None, False),
+        ({"on_duplicate": "reject", "duplicate_within": "tenant"}, Users(), True),
+        ({"on_duplicate": "reject", "duplicate_within": "global"}, None, True),
+    ],
+)
+async def test_without_a_session_a_tool_runs_only_if_its_policy_holds(options, auth, holds):
+    ran = []
+    pay = tool(name="bank.pay", execute=lambda args, ctx: ran.append(1), **options)
+
+    @tool
+    async def checkout(ctx: RunContext) -> str:
+        return (await ctx.session.call("bank.pay")).status
+
+    async with (
+        on_http(Server([pay, checkout], auth=auth)) as url,
+        connect(url, bearer("u1")) as flexible,
+        connect(url, bearer("u1"), mode=STATELESS) as stateless,
+    ):
+        assert (flexible.protocol_version == STATELESS) is holds
+        assert text(await stateless.call_tool("checkout")) == ("ok" if holds else "unknown_tool")
+        for spelling in ("bank.pay", "bank_pay"):
+            result = await stateless.call_tool(spelling)
+            assert status(result) == ("ok" if holds else "rejected")
+            assert holds or "Toolrt-Session" in text(result)
+    assert len(ran) == (3 if holds else 0)
 
 
-@both_eras
+async def test_a_client_cannot_name_a_session_carelessly_or_name_a_connection():
+    async with on_http(Server(shop.build())) as url, connect(url, mode="legacy") as first:
+        taken = (await whoami(first))["session"]
+        for name in (taken, taken.removeprefix("mcp_")):
+            async with connect(url, {"Toolrt-Session": name}) as second:
+                assert (await whoami(second))["session"] != taken
+        for name in ("default", "x" * 129):
+            async with connect(url, {"Toolrt-Session": name}) as second:
+                with pytest.raises(MCPError, match="16 to 128"):
+                    await whoami(second)
+
+
+@pytest.mark.parametrize("mode", ["legacy", STATELESS])
 async def test_the_tenant_is_the_user_of_the_token(mode):
     async with (
         on_http(Server(shop.build(), auth=Users())) as url,
@@ -88,7 +143,7 @@ async def test_the_hook_names_a_conversation_within_the_tenant(mode):
     runtime.set_tools([*runtime.tools, admin])
     async with (
         on_http(Server(runtime, auth=Users(), identify=identify)) as url,
-        connect(url, bearer("u1", chat="c"), mode=mode) as one,
+        connect(url, bearer("u1", chat="c", **named()), mode=mode) as one,
         connect(url, bearer("u1", chat="c"), mode=mode) as same,
         connect(url, bearer("u2", chat="c"), mode=mode) as other,
     ):
@@ -192,3 +247,23 @@ async def test_a_cancel_leaves_a_waiting_call_that_is_not_cancellable():
             await client.call_tool("release", {"key": key})
         await client.call_tool("until", {"event": "finished b"})
         assert status(await first) == "ok"
+
+
+async def test_a_cancel_reaches_a_call_whose_tool_has_been_removed():
+    runtime = shop.build()
+    async with Client(Server(runtime).sdk) as client:
+        searching = await begin(client, "search", "a")
+        runtime.set_tools([each for each in runtime.tools if each.name != "search"])
+        await give_up(searching)
+        assert status(await client.call_tool("until", {"event": "cancelled a"})) == "ok"
+
+
+async def test_a_server_that_has_ended_leaves_the_runtime_to_its_host():
+    server = Server(shop.build())
+    async with Client(server.sdk):
+        pass
+    async with server.runtime as runtime:
+        server.stop()
+        for _ in range(3):  # A close would begin in a task.
+            assert (await runtime.call("add", {"a": 1})).output == 2
+            await asyncio.sleep(0)

@@ -14,11 +14,13 @@ from mcp import MCPError
 
 from tests.mcp import shop
 from tests.mcp.held import pid
-from tests.mcp.helpers import SERVE, both_eras, command, on_http
+from tests.mcp.helpers import ROOT, SERVE, both_eras, command, named, on_http
 from tests.mcp.test_http import SECRET
 from tests.mcp.test_process import serving
 from toolrt import Audio, CallProgress, File, Image, Runtime, ToolFlag
 from toolrt.mcp import MCPToolset, Server, SharedToken
+
+ROUGH = ROOT / "tests/mcp/rough.py"
 
 
 def remote(pages=None, call=None):
@@ -58,7 +60,7 @@ async def test_policies_cancels_progress_changes_and_media_over_http(mode):
             await Runtime(MCPToolset(url, client_options={"mode": mode})).start()
         toolset = MCPToolset(
             url,
-            headers={"Authorization": f"Bearer {SECRET}"},
+            headers={"Authorization": f"Bearer {SECRET}", **named()},
             client_options={"mode": mode},
             configure={"search": {"flags": ToolFlag.CANCELLABLE, "on_duplicate": "reject"}},
         )
@@ -223,3 +225,20 @@ async def test_a_forgotten_session_costs_one_call_that_did_not_run():
             assert "did not run" in (await rt.call("add", {"a": 1})).content
             assert (await rt.call("add", {"a": 1})).content == "2"
             await rt.aclose()
+
+
+async def test_a_call_whose_answer_cannot_be_resumed_may_have_taken_effect():
+    async with serving("http", program=[sys.executable, ROUGH]) as process:
+        url = (await process.stdout.readline()).decode().strip()
+        async with Runtime(MCPToolset(url, client_options={"mode": "legacy"})) as rt:
+            result = await rt.call("say")
+            assert result.content.endswith("may have taken effect. Do not retry.")
+
+
+async def test_an_answer_that_cannot_be_read_ends_its_call_and_no_other(start):
+    rt = await start(MCPToolset([sys.executable, ROUGH], client_options={"mode": "legacy"}))
+    too_deep = '{"content": [], "structuredContent": ' + '{"a":' * 300 + "1" + "}" * 301
+    for unreadable in (too_deep, "null", '"done"'):
+        result = await rt.call("say", {"result": unreadable})
+        assert result.content.endswith("may have taken effect. Do not retry.")
+    assert (await rt.call("say", {"result": '{"content": []}'})).status == "ok"

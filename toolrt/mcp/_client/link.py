@@ -84,7 +84,7 @@ class Link:
             if (status := self._address.last_status or 0) >= 300:
                 self._failure += f" (HTTP {status})"
             if self._client is not None:
-                self._warn("MCP connection failed", error)
+                self._note(_log.warning, "MCP connection failed", error)
         finally:
             self.retired = True
             self._settled.set()
@@ -107,7 +107,7 @@ class Link:
                     with anyio.fail_after(self._timeout):
                         tools_now = await _list_tools(client)
                 except Exception as error:
-                    self._warn("MCP tools could not be listed", error)
+                    self._note(_log.warning, "MCP tools could not be listed", error)
                     self._stale.set()
                     pause = await _back_off(pause)
                     continue
@@ -126,11 +126,11 @@ class Link:
                         pause = _FIRST_PAUSE
                         self._stale.set()
             except Exception as error:
-                _log.info("MCP subscription lost", None, reason=_describe(error))
+                self._note(_log.info, "MCP subscription lost", error)
             pause = await _back_off(pause)
 
-    def _warn(self, event: str, error: Exception) -> None:
-        _log.warning(event, None, server=self._address.label, reason=_describe(error))
+    def _note(self, log: Callable[..., None], event: str, error: Exception) -> None:
+        log(event, None, server=self._address.label, reason=_describe(error))
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:
@@ -152,4 +152,4 @@ async def _back_off(pause: float) -> float:
 def _describe(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(error) or type(error).__name__
+    return _log.printable(str(error)) or type(error).__name__

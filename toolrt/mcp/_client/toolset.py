@@ -21,6 +21,7 @@ _UNKNOWN = "{name} got no usable answer from its server, and may have taken effe
 _REFUSED = "{name} failed. Its server said: {message}"
 # The errors by which a server says that it did not take the call.
 _NOT_TAKEN = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+_NOT_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout)
 
 
 class MCPToolset(Toolset):
@@ -150,7 +151,9 @@ def _explain(error: Exception, name: str) -> str:
     """Say that the call did not run only where that is certain."""
     if type(error) is ConnectionError or isinstance(error, SessionNotFoundError):
         return _UNREACHABLE.format(name=name)
-    if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+    cause = error.__cause__
+    # A GET that cannot connect was to resume the answer of a call that the server had taken.
+    if isinstance(cause, _NOT_CONNECTED) and cause.request.method == "POST":
         return _UNREACHABLE.format(name=name)
     if type(error) is MCPError and error.code != types.CONNECTION_CLOSED:
         said = _REFUSED.format(name=name, message=error.message)

@@ -1,16 +1,20 @@
 """Opens the SDK's transport to a server, and notices when it ends."""
 
+import json
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 import httpx2
+import mcp_types as types
 from anyio.abc import ObjectReceiveStream
 from mcp import StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server import MCPServer, Server
+from mcp.shared.message import SessionMessage
+from pydantic import ValidationError
 
 Target: TypeAlias = (
     str | Sequence[str | os.PathLike[str]] | StdioServerParameters | Server[Any] | MCPServer[Any]
@@ -89,8 +93,25 @@ class _Watched(ObjectReceiveStream[Any]):
         self._ended = ended
 
     async def receive(self) -> Any:
-        return await self._stream.receive()
+        item = await self._stream.receive()
+        return (_as_failed_answer(item) or item) if isinstance(item, ValidationError) else item
 
     async def aclose(self) -> None:
         self._ended()
         await self._stream.aclose()
+
+
+def _as_failed_answer(error: ValidationError) -> SessionMessage | None:
+    """Fail the request that an unreadable line answers. The SDK would leave it waiting for ever."""
+    for fault in error.errors():
+        sent = fault["input"]
+        if fault["type"] == "json_invalid":  # Perhaps only nested too deeply for pydantic.
+            with suppress(ValueError, RecursionError):
+                sent = json.loads(sent)
+        match sent:
+            case {"jsonrpc": _, "id": request_id} if (
+                type(request_id) is int and "method" not in sent
+            ):
+                data = types.ErrorData(code=types.CONNECTION_CLOSED, message="Unreadable answer")
+                return SessionMessage(types.JSONRPCError(jsonrpc="2.0", id=request_id, error=data))
+    return None

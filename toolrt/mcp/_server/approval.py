@@ -41,10 +41,14 @@ async def ask(ctx: Context, params: types.CallToolRequestParams) -> bool | None:
         return None
 
 
-def question(params: types.CallToolRequestParams, call_id: str) -> types.InputRequiredResult:
+def question(
+    params: types.CallToolRequestParams, call_id: str, tenant: str | None
+) -> types.InputRequiredResult:
     form = types.ElicitRequestFormParams(message=_question(params), requested_schema=_SCHEMA)
+    # The SDK binds the state to the arguments and the token, but knows nothing of `identify`.
+    state = json.dumps([call_id, tenant])
     return types.InputRequiredResult(
-        input_requests={_KEY: types.ElicitRequest(params=form)}, request_state=call_id
+        input_requests={_KEY: types.ElicitRequest(params=form)}, request_state=state
     )
 
 
@@ -55,10 +59,15 @@ class Replies:
         self._lifetime = lifetime  # Past it, the SDK refuses the state.
         self._spent: OrderedDict[str, float] = OrderedDict()  # Call ids, and when to forget them.
 
-    def take(self, params: types.CallToolRequestParams) -> tuple[str | None, bool | None]:
+    def take(
+        self, params: types.CallToolRequestParams, tenant: str | None
+    ) -> tuple[str | None, bool | None]:
         """Give the id of the call that was asked about and the decision, or two Nones."""
-        call_id, reply = params.request_state, (params.input_responses or {}).get(_KEY)
-        if call_id is None or call_id in self._spent or not isinstance(reply, types.ElicitResult):
+        reply = (params.input_responses or {}).get(_KEY)
+        if params.request_state is None or not isinstance(reply, types.ElicitResult):
+            return None, None
+        call_id, asked = json.loads(params.request_state)
+        if asked != tenant or call_id in self._spent:
             return None, None
         now = time.monotonic()
         while self._spent and next(iter(self._spent.values())) < now:

@@ -1,19 +1,32 @@
-"""Decides which tenant and session a request belongs to."""
+"""Decides which tenant and session a request belongs to.
+
+Nothing in a stateless HTTP request can stand for its session. One token serves many conversations,
+which would then cancel each other's calls and read each other's results. A TCP connection carries
+one call at a time, and behind a proxy those of many clients. So a session is named, or is None.
+"""
 
 import inspect
 import json
+import re
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from mcp import MCPError
 from mcp.server import ServerRequestContext
 from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.auth.provider import AccessToken, principal_components
+from mcp_types import INVALID_PARAMS
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.requests import Request
 
+from toolrt import Tool
+
 Context: TypeAlias = ServerRequestContext[Any, Any]
+
+SESSION_HEADER = "Toolrt-Session"
+_SESSION_NAME = re.compile(r"[!-~]{16,128}")  # Two clients might both think of a shorter one.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,6 +78,24 @@ async def identity_of(ctx: Context, identify: Identify | None) -> Identity:
     principal = None if token is None else json.dumps(principal_components(token))
     return Identity(
         tenant=chosen.tenant or principal,
-        session=chosen.session or connection_of(ctx),
+        session=chosen.session or _named_by_client(ctx.request) or connection_of(ctx),
         userdata=chosen.userdata,
+    )
+
+
+def _named_by_client(request: Request) -> str | None:
+    if (name := request.headers.get(SESSION_HEADER)) is None:
+        return None
+    if not _SESSION_NAME.fullmatch(name):
+        rule = "16 to 128 ASCII characters without spaces, such as a random UUID"
+        raise MCPError(INVALID_PARAMS, f"The {SESSION_HEADER} header must be {rule}")
+    return f"mcp_named_{name}"  # Never the id of a connection, or of a session of the host's.
+
+
+def needs_session(tool: Tool[Any, Any, Any], tenant: str | None) -> bool:
+    """Whether the tool has a policy that would not hold between two requests without a session."""
+    if tool.on_duplicate == "allow" and not tool.remember:
+        return False
+    return tool.duplicate_within == "session" or (
+        tool.duplicate_within == "tenant" and tenant is None
     )

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from toolrt import ClosedError, Runtime, Session
@@ -50,6 +51,7 @@ class Life:
         """Have a stop interrupt a wait that is not a call's."""
         if self.stopping.is_set():
             callback()
+        callback = partial(callback)  # A fresh object, as two waits may give one function.
         self._on_stop.add(callback)
         try:
             yield
@@ -57,6 +59,8 @@ class Life:
             self._on_stop.discard(callback)
 
     def stop(self, timeout: float | None = None) -> None:
+        if self.ended:  # The runtime may be open again, and someone else's.
+            return
         self.stopping.set()
         for callback in list(self._on_stop):
             callback()

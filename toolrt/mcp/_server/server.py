@@ -14,6 +14,7 @@ from mcp.server import InitializationOptions, NotificationOptions
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from mcp.server.subscriptions import ListenHandler
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 
 from toolrt import Runtime, Tool, Toolset
 from toolrt.mcp._server import http, stdio, wire
@@ -37,7 +38,7 @@ class Server:
         oauth: The SDK's settings for required scopes and for advertising the issuer.
         allowed_hosts, allowed_origins: Header values to accept, besides the loopback ones.
         approval_keys: Secrets that workers share, so that one can read an approval that another
-            asked for. The first is used for new ones.
+            asked for. The first is used for new ones. Each worker then accepts a reply once.
         max_in_flight: Calls that one conversation may have in flight.
 
     Attributes:
@@ -81,6 +82,7 @@ class Server:
             on_subscriptions_listen=self._listen,
         )
         add = self.sdk.add_request_handler
+        add("server/discover", types.RequestParams, self._discover)
         add("tools/list", types.PaginatedRequestParams, self._service.list_tools)
         add("tools/call", types.CallToolRequestParams, self._service.call_tool)
         self.sdk.middleware.insert(0, changes)
@@ -180,13 +182,23 @@ class Server:
         async with self._running():
             yield new_session_id()
 
+    async def _discover(self, ctx: Context, _: types.RequestParams) -> types.DiscoverResult:
+        """A client that is offered only the revisions with a handshake gets a session from it."""
+        handshake = await self._service.needs_handshake(ctx)
+        versions = HANDSHAKE_PROTOCOL_VERSIONS if handshake else MODERN_PROTOCOL_VERSIONS
+        return types.DiscoverResult(
+            supported_versions=list(versions),
+            capabilities=self.sdk.get_capabilities(protocol_version=ctx.protocol_version),
+            instructions=self.sdk.instructions,
+        )
+
     async def _listen(
         self, ctx: Context, params: types.SubscriptionsListenRequestParams
     ) -> types.SubscriptionsListenResult:
         life = self._service.life
         if life.stopping.is_set():
             raise MCPError(types.INTERNAL_ERROR, "The server is shutting down")
-        with life.on_stop(partial(self._listeners.close)):
+        with life.on_stop(self._listeners.close):
             return await self._listeners(ctx, params)
 
     @cached_property

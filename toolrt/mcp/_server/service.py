@@ -4,7 +4,7 @@ Each request opens a session of its own. Those with one tenant and id are one co
 policies hold between them, and nothing is kept for a client that has no request in flight.
 """
 
-from contextlib import suppress
+from collections.abc import Collection
 from contextvars import ContextVar
 
 import anyio
@@ -16,30 +16,32 @@ from mcp.shared.inbound import decode_header_value
 from toolrt import (
     CallHandle,
     ClosedError,
-    NotCancellableError,
     Runtime,
     Session,
     Status,
     ToolCall,
-    ToolFlag,
     ToolResult,
     _log,
     portable_name,
 )
 from toolrt.mcp._server import approval, wire
 from toolrt.mcp._server.identity import (
+    SESSION_HEADER,
     Context,
     Identify,
+    Identity,
     has_handshake,
     identity_of,
+    needs_session,
     new_session_id,
 )
 from toolrt.mcp._server.life import Life
 from toolrt.mcp._server.progress import ProgressRelay
 
-_IDLE_POLICY = (
-    "a stateless request is a conversation of its own, so it has no duplicates: "
-    "name the session with identify=, or widen duplicate_within"
+_NO_SESSION = (
+    "{name} did not run. It has to recognise repeated calls, and this request does not say which "
+    "conversation it is part of. The client must connect with a handshake (MCP 2025-11-25), or "
+    f"send a {SESSION_HEADER} header with a random id for each conversation."
 )
 _request: ContextVar[Context | None] = ContextVar("toolrt MCP request", default=None)
 
@@ -62,14 +64,17 @@ class Service:
         self._identify = identify
         self._max_in_flight = max_in_flight
         self._replies = replies
-        self._checked: set[str] = set()
+
+    async def needs_handshake(self, ctx: Context) -> bool:
+        """Whether this client has no session, and is offered a tool that needs one."""
+        return bool(self._withheld(await identity_of(ctx, self._identify)))
 
     async def list_tools(self, ctx: Context, params: types.PaginatedRequestParams) -> HandlerResult:
         if params.cursor:
             raise MCPError(types.INVALID_PARAMS, "Invalid cursor: the list has only one page")
         if self.life.stopping.is_set():  # The toolsets may have gone, and the list would be short.
             raise MCPError(types.INTERNAL_ERROR, "The server is shutting down")
-        offered = (await self._session(ctx)).tools
+        offered = self._session(await identity_of(ctx, self._identify)).tools
         headers = {} if ctx.request is None or has_handshake(ctx) else ctx.request.headers
         if headers.get("mcp-method") == "tools/call":  # The SDK asks, to check a call's headers.
             called = decode_header_value(headers.get("mcp-name"))
@@ -78,17 +83,21 @@ class Service:
         return {"resultType": "complete", "tools": tools, "ttlMs": 0, "cacheScope": "private"}
 
     async def call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> HandlerResult:
+        who = await identity_of(ctx, self._identify)
+        if (withheld := self._withheld(who)) and portable_name(params.name) in withheld:
+            return wire.failure(_NO_SESSION.format(name=params.name), Status.REJECTED.value)
         # The JSON-RPC id is no call id: clients reuse it, and a repeat would be a redelivery.
-        call_id, approved = self._replies.take(params)
+        call_id, approved = self._replies.take(params, who.tenant)
         try:
-            result = await self._run(ctx, params, call_id, approved)
+            result = await self._run(ctx, self._session(who, withheld), params, call_id, approved)
             if result.status is Status.NEEDS_APPROVAL and call_id is None and approval.can_ask(ctx):
                 if not has_handshake(ctx):
-                    return approval.question(params, result.call_id)
+                    return approval.question(params, result.call_id, who.tenant)
                 with anyio.CancelScope() as asking, self.life.on_stop(asking.cancel):
                     approved = await approval.ask(ctx, params)
                 if approved is not None:
-                    result = await self._run(ctx, params, result.call_id, approved)
+                    session = self._session(who, withheld)
+                    result = await self._run(ctx, session, params, result.call_id, approved)
         except ClosedError:
             text = "The tool did not run, because the server is shutting down."
             return wire.failure(text, Status.OVERLOADED.value)
@@ -96,8 +105,7 @@ class Service:
             raise MCPError(types.INVALID_PARAMS, wire.encodable(result.content))
         return wire.answer(result, ctx.protocol_version)
 
-    async def _session(self, ctx: Context, calling: str | None = None) -> Session:
-        who = await identity_of(ctx, self._identify)
+    def _session(self, who: Identity, withheld: Collection[str] = ()) -> Session:
         session = self._runtime.session(
             who.session or new_session_id(),
             tenant=who.tenant,
@@ -105,28 +113,24 @@ class Service:
             background=False,
             max_in_flight=self._max_in_flight,
         )
-        if who.session is None and calling is not None and calling not in self._checked:
-            self._warn_of_idle_policy(session, calling)
+        if withheld:  # Or a body could reach them with a nested call.
+            session.set_tools([t for t in session.tools if portable_name(t.name) not in withheld])
         return session
 
-    def _warn_of_idle_policy(self, session: Session, name: str) -> None:
-        """Say once for each tool that its policy cannot see from one request to the next."""
-        for tool in session.tools:
-            if tool.name == name:
-                self._checked.add(name)
-                reach = tool.duplicate_within
-                alone = reach == "session" or (reach == "tenant" and session.tenant is None)
-                if alone and (tool.on_duplicate != "allow" or tool.remember):
-                    _log.warning(_IDLE_POLICY, None, tool=name)
+    def _withheld(self, who: Identity) -> set[str]:
+        """The portable names of the tools that must not run, as their policies would not hold."""
+        offered = self._session(who).tools if who.session is None else ()
+        return {portable_name(tool.name) for tool in offered if needs_session(tool, who.tenant)}
 
     async def _run(
         self,
         ctx: Context,
+        session: Session,
         params: types.CallToolRequestParams,
         call_id: str | None,
         approved: bool | None,
     ) -> ToolResult:
-        life, session = self.life, await self._session(ctx, params.name)
+        life = self.life
         await life.open(session)
         outer = _request.set(ctx)
         handle = session.submit(ToolCall(params.name, params.arguments, call_id, approved=approved))
@@ -137,12 +141,13 @@ class Service:
             else:
                 reply = await handle.reply()
         except BaseException:
-            life.spawn(_see_out(life, session, handle, _is_cancellable(session, params.name)))
+            handle.interrupt()
+            life.spawn(_see_out(life, session, handle))
             raise
         if reply.final:
             await life.close(session)
         else:
-            life.spawn(_see_out(life, session, handle, cancel=False))
+            life.spawn(_see_out(life, session, handle))
         return reply
 
 
@@ -159,19 +164,9 @@ async def _reply_with_progress(ctx: Context, session: Session, handle: CallHandl
         relay.abandon()
 
 
-def _is_cancellable(session: Session, name: str) -> bool:
-    wanted = portable_name(name)
-    return any(
-        ToolFlag.CANCELLABLE in t.flags for t in session.tools if portable_name(t.name) == wanted
-    )
-
-
-async def _see_out(life: Life, session: Session, handle: CallHandle, cancel: bool) -> None:
+async def _see_out(life: Life, session: Session, handle: CallHandle) -> None:
     """End a call whose client has stopped waiting. Its session stays open for its nested calls."""
     try:
-        if cancel:
-            with suppress(NotCancellableError):  # It has committed.
-                await session.cancel(handle.call_id)
         await handle.reply()  # Taken, like the result, so that neither piles up.
         result = await handle.result()
     finally:

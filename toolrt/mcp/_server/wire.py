@@ -11,8 +11,6 @@ from pydantic_core import from_json
 from toolrt import Media, Tool, ToolResult, portable_name
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-# The end of the default text for an overdue call. MCP has no way to keep that promise.
-_PROMISE = " Its result will follow."
 
 
 def name_of(tool: Tool[Any, Any, Any]) -> str:
@@ -32,7 +30,7 @@ def declaration(tool: Tool[Any, Any, Any]) -> dict[str, Any]:
 
 
 def answer(result: ToolResult, version: str) -> dict[str, Any]:
-    text = encodable(result.content if result.final else result.content.removesuffix(_PROMISE))
+    text = encodable(result.content)
     if result.is_error:
         return failure(text, result.status.value)
     blocks = [_block(part, version) for part in result.parts]
@@ -41,8 +39,9 @@ def answer(result: ToolResult, version: str) -> dict[str, Any]:
     answer = {"resultType": "complete", "content": blocks, "isError": False}
     any_value = is_version_at_least(version, "2026-07-28")
     if not isinstance(result.output, str) and (any_value or text.startswith("{")):
-        with suppress(ValueError):  # It is prose, or has been cut off.
-            answer["structuredContent"] = from_json(text)
+        with suppress(ValueError):  # It is prose, has been cut off, or is nested too deeply.
+            # Read at its depth in the message, as the SDK's client drops one that it cannot parse.
+            [[answer["structuredContent"]]] = from_json(f"[[{text}]]")
     return answer
 
 

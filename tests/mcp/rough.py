@@ -1,0 +1,49 @@
+"""A server that breaks its answers in ways that no SDK's would.
+
+On stdio a call's `result` argument is its answer. Over HTTP it dies once a call's stream is open.
+"""
+
+import json
+import os
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+RESULTS = {
+    "initialize": {
+        "protocolVersion": "2025-11-25",
+        "capabilities": {"tools": {}},
+        "serverInfo": {"name": "rough", "version": "1"},
+    },
+    "tools/list": {"tools": [{"name": "say", "inputSchema": {"type": "object"}}]},
+}
+
+
+def answer(request):
+    known = RESULTS.get(request["method"])
+    result = json.dumps(known) if known else request["params"]["arguments"]["result"]
+    return f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {result}}}'
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response(200 if "id" in request else 202)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        if request["method"] == "tools/call":
+            self.server.server_close()
+            self.wfile.write(b"id: resume-here\nretry: 1\ndata:\n\n")
+            os._exit(1)
+        if "id" in request:
+            self.wfile.write(f"data: {answer(request)}\n\n".encode())
+
+
+if __name__ == "__main__":
+    if "http" in sys.argv:
+        server = HTTPServer(("127.0.0.1", 0), Handler)
+        print(f"http://127.0.0.1:{server.server_port}/mcp", flush=True)
+        server.serve_forever()
+    for request in map(json.loads, sys.stdin):
+        if "id" in request:
+            print(json.dumps({"id": request["id"], "message": "a log line, not an answer"}))
+            print(answer(request), flush=True)
