@@ -1,6 +1,6 @@
 import asyncio
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import anyio
 import pytest
@@ -98,7 +98,8 @@ async def test_a_body_that_swallows_its_cancel_gets_another_after_each_grace(sta
 
     rt, _ = await running(start, body, cancel_grace=0.01)
     assert await rt.cancel("c")
-    assert caplog.text.count("still running after it was cancelled") == 2
+    warning = "call is still running after it was cancelled tool='t' call_id='c'"
+    assert [message.startswith(warning) for message in caplog.messages] == [True, True]
 
 
 async def test_a_shield_defers_the_cancel(start):
@@ -124,24 +125,26 @@ async def test_a_shield_defers_the_cancel(start):
 
 @pytest.mark.parametrize("ticks", range(4))
 @pytest.mark.parametrize("ours_first", [False, True])
+@pytest.mark.parametrize("enclosed", [False, True])
 async def test_a_cancel_that_meets_the_body_s_own_is_neither_lost_nor_doubled(
-    start, ticks, ours_first
+    start, ticks, ours_first, enclosed
 ):
     log, scopes = [], []
 
     async def body():
-        try:
-            with anyio.CancelScope(), anyio.CancelScope() as own:
-                scopes.append(own)
-                try:
-                    await forever()
-                finally:
-                    with anyio.CancelScope(shield=True):
-                        await asyncio.sleep(0)
-            await forever()
-        finally:
-            await settle()
-            log.append("cleanup")
+        with anyio.CancelScope() if enclosed else nullcontext():
+            try:
+                with anyio.CancelScope(), anyio.CancelScope() as own:
+                    scopes.append(own)
+                    try:
+                        await forever()
+                    finally:
+                        with anyio.CancelScope(shield=True):
+                            await asyncio.sleep(0)
+                await forever()
+            finally:
+                await settle()
+                log.append("cleanup")
 
     rt, handle = await running(start, body, cancel_grace=1000)
     steps = [scopes[0].cancel, rt.interrupt]
@@ -166,6 +169,30 @@ async def test_a_body_s_own_timeout_behind_a_shield_is_not_our_delivery(start):
     rt.interrupt()
     limits[0].reschedule(0)
     assert await statuses(handle) == ["cancelled"]
+
+
+async def test_a_body_s_own_scope_behind_a_shield_still_catches_its_own_cancel(start):
+    own = anyio.CancelScope(shield=True)
+
+    async def body():
+        with own:
+            await forever()
+        return "carried on"
+
+    rt, handle = await running(start, body)
+    rt.interrupt()
+    own.cancel()
+    assert (await handle.result()).content == "carried on"
+
+
+async def test_a_body_with_an_anyio_task_group_is_cancelled_at_once(start):
+    async def body():
+        async with anyio.create_task_group() as group:
+            group.start_soon(forever)
+            await forever()
+
+    rt, _ = await running(start, body, cancel_grace=1000)
+    assert await rt.cancel("c")
 
 
 async def test_commit_raises_after_a_cancel_and_is_the_one_delivery(start):

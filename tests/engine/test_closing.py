@@ -112,6 +112,15 @@ async def test_a_forced_close_reports_the_outcome_as_unknown(start, flags):
     assert "never started" in (await waiting.result()).content
 
 
+async def test_a_forced_close_cancels_the_coroutine_that_a_plain_function_returned(start):
+    probe = Probe()
+    rt = await start(tool(name="t", description="", execute=lambda _, ctx: probe.tool(1, ctx)))
+    rt.submit("t")
+    await probe.started(1)
+    await rt.aclose(timeout=0)
+    assert ("cancel", 1) in probe.log
+
+
 async def test_a_second_close_can_force_the_first(start):
     probe = Probe()
     rt = await start(probe.tool)
@@ -167,8 +176,9 @@ async def test_a_forced_close_returns_whatever_hangs(caplog):
     rt.submit("stubborn")
     await settle()
     await rt.aclose(timeout=0)
-    for event in ("call abandoned", "listener abandoned", "service abandoned"):
+    for event in ("call abandoned", "listener abandoned"):
         assert event in caplog.text
+    assert "service abandoned service='toolrt toolset'" in caplog.messages
     gate.set()
     await asyncio.wait(asyncio.all_tasks() - before)
 

@@ -228,6 +228,14 @@ async def test_calls_of_one_turn_are_duplicates_even_if_the_first_has_ended(star
         assert await statuses(rt.submit("job", {"n": 1}, turn=each_turn)) == [expected]
 
 
+async def test_a_confirmed_call_may_repeat_one_of_its_turn(start):
+    probe, turn = Probe(on_duplicate="confirm"), Turn()
+    probe.finish(1)
+    rt = await start(probe.tool)
+    for arguments in ({"n": 1}, {"n": 1, "confirm_duplicate": True}):
+        assert await statuses(rt.submit("job", arguments, turn=turn)) == ["ok"]
+
+
 async def test_a_call_that_did_not_succeed_can_be_retried_within_its_turn(start):
     probe, turn = Probe(on_duplicate="reject"), Turn()
     probe.finish(1)

@@ -5,6 +5,7 @@ import functools
 import math
 import time
 
+import anyio
 import pytest
 
 from tests.probe import CANCELLABLE
@@ -111,6 +112,35 @@ async def test_a_forced_close_takes_its_timeout_and_one_grace():
         handle = rt.submit("work", {"seconds": 100, "cleanup": 3})
         await rt.aclose(timeout=10)
         assert ((await handle.result()).status, now()) == ("cancelled", 13)
+
+
+@virtual
+async def test_the_grace_starts_afresh_when_a_forced_close_stops_middleware():
+    async def audit(ctx, args, run):
+        await run(args)
+        await work(100, ctx, cleanup=4)
+
+    async with Runtime([tool(work, flags=CANCELLABLE)], middleware=[audit]) as rt:
+        handle = rt.submit("work", {"seconds": 0})
+        await asyncio.sleep(1)
+        await rt.aclose(timeout=2)
+        assert ((await handle.result()).status, now()) == ("ok", 7)
+
+
+@virtual
+async def test_a_cancel_that_passed_as_the_body_s_own_is_repeated_after_the_grace():
+    @tool(flags=CANCELLABLE)
+    async def body():
+        try:
+            with anyio.CancelScope() as own:
+                own.cancel()
+                asyncio.get_running_loop().call_soon(rt.interrupt)
+                await asyncio.sleep(100)
+        finally:
+            await asyncio.sleep(100)
+
+    async with Runtime([body]) as rt:
+        assert ((await rt.call("body")).status, now()) == ("cancelled", 5)
 
 
 @virtual

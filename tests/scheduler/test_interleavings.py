@@ -7,8 +7,6 @@ import pytest
 
 from tests.scheduler.pair import Pair
 
-pytestmark = pytest.mark.timeout(180)  # The mutation run's default is a few seconds.
-
 CALLS = 4
 
 

@@ -1,13 +1,8 @@
-import os
-
-import pytest
-from hypothesis import Phase, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from tests.scheduler.pair import Pair
-
-pytestmark = pytest.mark.timeout(180)  # The mutation run's default is a few seconds.
 
 limits = st.sampled_from([None, 1, 2])
 tool = st.fixed_dictionaries(
@@ -71,9 +66,4 @@ class SchedulerAgainstModel(RuleBasedStateMachine):
 
 
 TestSchedulerAgainstModel = SchedulerAgainstModel.TestCase
-TestSchedulerAgainstModel.settings = settings(
-    max_examples=400,
-    stateful_step_count=25,
-    # A mutant needs only to fail, and shrinking takes far longer than that.
-    phases=[Phase.generate] if "MUTANT_UNDER_TEST" in os.environ else list(Phase),
-)
+TestSchedulerAgainstModel.settings = settings(max_examples=400, stateful_step_count=25)
