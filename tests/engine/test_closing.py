@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import contextvars
 import threading
 
 import anyio
@@ -82,6 +83,18 @@ async def test_cancelling_the_host_never_cancels_the_drain(start, through, level
     await asyncio.wait([task])
     assert task.cancelled() or scope.cancelled_caught
     assert [result.status for result in owner.take_updates()] == ["ok"]
+
+
+async def test_a_cancel_that_arrives_during_a_close_is_raised_after_it(start):
+    probe = Probe()
+    rt = await start(probe.tool)
+    handle = rt.submit("job", {"n": 1})
+    closing = asyncio.create_task(rt.aclose())
+    await settle()
+    closing.cancel()
+    probe.finish(1)
+    await asyncio.wait([closing])
+    assert (closing.cancelled(), await statuses(handle)) == (True, ["ok"])
 
 
 async def test_an_exception_in_the_host_passes_through_unwrapped():
@@ -251,6 +264,24 @@ async def test_a_body_that_a_close_waits_for_can_make_nested_calls(start):
     probe.finish(1)
     await closing
     assert (await handle.result()).content == "ok"
+
+
+async def test_a_task_that_outlived_its_body_cannot_make_calls_during_a_close(start):
+    probe, left = Probe(), []
+
+    @tool
+    async def leave():
+        left.append(contextvars.copy_context())
+
+    rt = await start(probe.tool, leave)
+    await rt.call("leave")
+    rt.submit("job", {"n": 1})
+    closing = asyncio.create_task(rt.aclose())
+    await settle()
+    with pytest.raises(ClosedError):
+        left[0].run(rt.submit, "nope")
+    probe.finish(1)
+    await closing
 
 
 @pytest.mark.parametrize("retry_stays", [True, False])

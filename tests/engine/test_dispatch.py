@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.conftest import eager_loop, uvloop_loop
+from tests.probe import CANCELLABLE, Probe, settle, statuses
 from toolrt import Runtime, tool
 
 
@@ -29,24 +31,38 @@ async def turns_for(suspensions, **options):
         return turns
 
 
+class PlainLoop(asyncio.SelectorEventLoop):
+    """Like a third party's loop that knows nothing of `eager_start`."""
+
+    def create_task(self, coro, *, name=None, context=None):
+        return super().create_task(coro, name=name, context=context)
+
+
 @pytest.mark.parametrize("suspensions", [0, 1])
-def test_a_short_body_costs_its_caller_no_spare_turn(suspensions):
-    spawning = 0 if sys.version_info >= (3, 14) else 1
-    assert asyncio.run(turns_for(suspensions)) == suspensions + spawning
-    assert asyncio.run(turns_for(suspensions, on_duplicate="queue")) == suspensions + 1
+@pytest.mark.parametrize("loop", [asyncio.new_event_loop, uvloop_loop, PlainLoop])
+def test_a_short_body_costs_its_caller_no_spare_turn(loop, suspensions):
+    eager = sys.version_info >= (3, 14) and loop is not PlainLoop
+    with asyncio.Runner(loop_factory=loop) as runner:
+        assert runner.run(turns_for(suspensions)) == suspensions + (not eager)
+        assert runner.run(turns_for(suspensions, on_duplicate="queue")) == suspensions + 1
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="there is no eager task factory yet")
-def test_no_body_starts_inside_submit_even_under_an_eager_task_factory():
+@pytest.mark.parametrize("withdrawn", [False, True])
+def test_no_body_starts_inside_submit_even_under_an_eager_task_factory(withdrawn):
     async def main():
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
-        async with Runtime([tool(body)]) as rt:
-            rt.submit("body")
-            log.append("submitted")
+        probe = Probe(flags=CANCELLABLE)
+        probe.finish(1)
+        async with Runtime([probe.tool]) as rt:
+            before = asyncio.all_tasks()
+            handle = rt.submit("job", {"n": 1})
+            assert probe.starts == []
+            if withdrawn:  # And its task is cancelled as well, as by a dying loop.
+                rt.interrupt()
+                (asyncio.all_tasks() - before).pop().cancel()
+            await settle()
+            assert await statuses(handle) == ["cancelled" if withdrawn else "ok"]
+            assert (await rt.call("job", {"n": 1})).status == "ok"
 
-    async def body():
-        log.append("started")
-
-    log = []
-    asyncio.run(main())
-    assert log == ["submitted", "started"]
+    with asyncio.Runner(loop_factory=eager_loop) as runner:
+        runner.run(main())

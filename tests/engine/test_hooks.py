@@ -225,6 +225,17 @@ async def test_progress_is_safe_from_a_thread(start):
     assert heard == [(done, threading.get_ident()) for done in (None, 0, 1, 2, None)]
 
 
+async def test_a_body_sees_the_context_variables_that_an_instrument_set(start):
+    span = contextvars.ContextVar("span")
+
+    @tool
+    async def look():
+        return span.get()
+
+    rt = await start(look, instruments=[lambda *_: span.set("open") and (lambda result: None)])
+    assert (await rt.call("look")).output == "open"
+
+
 async def test_an_instrument_that_raises_harms_nothing(start, caplog):
     instruments = [lambda *_: 1 / 0, lambda *_: lambda result: 1 / 0]
     rt = await start(double, instruments=instruments)

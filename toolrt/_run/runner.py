@@ -35,6 +35,7 @@ class Runner:
 
     # Set by `bind`, each time that the runtime starts.
     loop: asyncio.AbstractEventLoop
+    abandoned: bool  # A forced close has given up on the services that are left.
     _spawn: Callable[..., asyncio.Task[None]]
     _context: Context
     _can_be_eager: bool
@@ -43,7 +44,6 @@ class Runner:
         self, engine: Engine, middleware: Sequence[Middleware], timeout: float | None, grace: float
     ) -> None:
         self.grace = grace
-        self.abandoned = False  # A forced close has given up on the services that are left.
         self.services: set[asyncio.Task[None]] = set()
         # Each runtime has its own, so a call into another runtime is not a nested call.
         self.current: ContextVar[Call | None] = ContextVar("toolrt call", default=None)

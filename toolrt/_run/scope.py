@@ -43,7 +43,7 @@ class OneShotScope:
             self._inner.__exit__(None, None, None)
             self._outer.__exit__(None, None, None)
         except RuntimeError:
-            self._inner.shield = True
+            pass
 
     def cancel(self) -> None:
         """Cancel the body once, as soon as no shield of its own is in the way."""
