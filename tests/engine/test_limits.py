@@ -77,6 +77,15 @@ async def test_a_barrier_waits_for_a_redelivered_call_and_outlasts_a_withdrawn_o
     assert [reply.status for reply in await replies] == ["ok", "cancelled", "ok"]
 
 
+async def test_a_call_that_two_turns_delivered_opens_the_barriers_of_both(start):
+    probe = Probe(sequential=True)
+    rt = await start(probe.tool)
+    shared = ToolCall("job", {"n": 0}, "c")
+    probe.finish(0, 1, 2)
+    await asyncio.gather(*(rt.call_all([shared, ToolCall("job", {"n": n})]) for n in (1, 2)))
+    assert probe.starts == [0, 1, 2]
+
+
 def relay(name, **options):
     """A tool that calls the next in `path`, and gives the statuses from there down."""
 

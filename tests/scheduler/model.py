@@ -13,13 +13,17 @@ class Entry:
     limit: int | None = None
     sequential: bool = False
     remember: int = 0
-    nested: bool = False
+    parent: object = None
     state: str = "waiting"
     stop: str | None = None
     replied: bool = False
     behind: tuple = ()  # Calls that must end first.
     after: tuple = ()  # Calls that must reply first.
     ticket: int | None = None
+
+    @property
+    def nested(self):
+        return self.parent is not None
 
     @property
     def key(self):
@@ -59,14 +63,39 @@ class Model:
             return "unreplaceable", firm[0]
         if len(self.live) == self.max_in_flight:
             return "overloaded", None
-        return None
+        if new.policy in ("queue", "replace"):
+            new.behind = tuple(same)
+        return ("deadlock", None) if self.deadlocks(new) else None
 
-    def would_wait(self, new):
-        return bool(new.policy != "confirm" and self.duplicates(new)) or not self.has_room(new)
+    def blockers(self, entry):
+        if entry.state != "waiting":
+            return [each for each in self.live if each.parent is entry]
+        active = [each for each in self.live if each.state != "waiting"]
+        own = [each for each in active if each.name == entry.name]
+        wide = [each for each in active if not each.nested]
+        return [
+            *(own if len(own) == entry.limit else ()),
+            *(wide if len(wide) == self.max_concurrency and not entry.nested else ()),
+            *(each for each in entry.behind if each.state != "ended"),
+            *(each for each in entry.after if not each.replied),
+        ]
+
+    def awaited_by(self, entry):
+        """The call and all that it waits for, however indirectly."""
+        found = [entry]
+        for each in found:
+            found += set(self.blockers(each)) - set(found)
+        return found
+
+    def deadlocks(self, new):
+        awaited, ancestor = self.awaited_by(new), new.parent
+        while ancestor is not None and ancestor.state == "running":
+            if ancestor in awaited:
+                return True
+            ancestor = ancestor.parent
+        return False
 
     def admit(self, new, earlier_in_turn):
-        if new.policy in ("queue", "replace"):
-            new.behind = tuple(self.duplicates(new))
         # Everything up to the last sequential call, which may be this one, comes first.
         turn = [*earlier_in_turn, new]
         last = max((i for i, each in enumerate(turn) if each.sequential), default=-1)

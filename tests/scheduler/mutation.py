@@ -5,6 +5,9 @@ import os
 import pytest
 from hypothesis import Phase, settings
 
+# Many mutants hang, so the limit on a test is short, but for those that search.
+SECONDS = {"test_interleavings": 30, "test_random_walks": 10, "test_state_machine": 90}
+
 
 def pytest_configure():
     # A mutant needs only to fail, and shrinking takes far longer than that.
@@ -18,8 +21,9 @@ def under_a_mutant():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if under_a_mutant() and item.path.parent.name != "scheduler":  # Those compute, not wait.
-            item.add_marker(pytest.mark.timeout(3, method="thread"))
+        if under_a_mutant():
+            seconds = SECONDS.get(item.path.stem, 3)
+            item.add_marker(pytest.mark.timeout(seconds, method="thread"))
 
 
 @pytest.hookimpl(tryfirst=True)

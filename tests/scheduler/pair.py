@@ -7,7 +7,6 @@ from tests.scheduler.model import Entry, Model
 from toolrt import Status, ToolResult
 from toolrt._call import READY, RUNNING, Call
 from toolrt._schedule.memory import Memory
-from toolrt._schedule.policy import Verdict
 from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Scheduler
 from toolrt._schedule.turn import Turn
 
@@ -27,7 +26,7 @@ class Pair:
         """Admit one turn of (tool, args, confirmed)."""
         turn, earlier = Turn(), []
         for tool, args, confirmed in requests:
-            entry = Entry(args=args, nested=parent is not None, **tool)
+            entry = Entry(args=args, parent=self.entries.get(parent), **tool)
             call = Call(str(len(self.entries)), entry.name, None, Context())
             call.tool = SimpleNamespace(**vars(entry), on_duplicate=entry.policy)
             call.lane = None if entry.policy == "allow" else ((), entry.name, entry.key)
@@ -38,13 +37,8 @@ class Pair:
                 continue
 
             expected = self.model.refusal(entry, confirmed)
-            refusal = self.scheduler.admit(call, confirmed, turn)
-            if refusal == (Verdict.DEADLOCK, None):
-                # That it is no sooner than needed is checked here; no later, by `drain`.
-                assert parent is not None
-                assert expected is None
-                assert self.model.would_wait(entry)
-            elif refusal is not None:
+            refusal = self.scheduler.admit(call, confirmed, turn, room=True)
+            if refusal is not None:
                 assert (refusal[0].value, self.entries.get(refusal[1])) == expected
                 # Its caller may yet give up, which must change nothing.
                 assert self.scheduler.stop(call, Status.CANCELLED)
@@ -103,10 +97,12 @@ class Pair:
                 self.scheduler.replied(call)
                 self.model.reply(self.entries[call])
         assert self.scheduler.size == len(self.model.live)
+        assert len(self.scheduler._slots._offers) <= len(self.scheduler._slots._gates)
         for call, entry in self.entries.items():
             assert (call.state.value, call.stop) == (entry.state, entry.stop)
             assert call.cancellable == entry.cancellable
             if entry.state != "ended":
+                assert call.queued == any(each.state != "ended" for each in entry.behind)
                 assert ((START, call) in self.orders) == (entry.state != "waiting")
                 assert ((STOP, call) in self.orders) == (entry.stop is not None)
             elif entry.stop is not None:
@@ -118,6 +114,10 @@ class Pair:
 
     def drain(self):
         """End every call, each only after its nested calls. Nothing may be stuck or left over."""
+        for call in self.calls("waiting", "running"):
+            awaited = self.model.awaited_by(self.entries[call])
+            for other in self.calls("running"):
+                assert self.scheduler.waits_for(call, {other}) == (self.entries[other] in awaited)
         while live := self.calls("waiting", "ready", "running"):
             awaiting = {self.parents[call] for call in live}
             free = [call for call in self.calls("ready", "running") if call not in awaiting]

@@ -42,9 +42,7 @@ class Scheduler:
         # No lane is empty, and its first call is never `queued`.
         self._lanes: dict[Key, OrderedDict[Call, None]] = {}
 
-    def admit(
-        self, call: Call, confirmed: bool = False, turn: Turn | None = None, room: bool = True
-    ) -> Refusal | None:
+    def admit(self, call: Call, confirmed: bool, turn: Turn | None, room: bool) -> Refusal | None:
         """Take in a NEW call, or refuse it and change nothing.
 
         `room` is false if the call's session is at its own limit.
