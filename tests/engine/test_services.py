@@ -1,11 +1,27 @@
-"""The runtime's own tasks: those of async listeners, and a coordinator's jobs."""
+"""The runtime's own tasks: those of async listeners, and a coordinator's."""
 
 import asyncio
 import contextvars
 
 import pytest
 
-from tests.probe import settle
+from tests.probe import CANCELLABLE, Probe, settle
+from toolrt import Turn
+
+
+class Permissive:
+    """A coordinator that lets every call run."""
+
+    async def start(self, spawn):
+        pass
+
+    async def aclose(self):
+        pass
+
+    def claim(self, claim):
+        soon = asyncio.get_running_loop().call_soon
+        soon(claim.run, None)
+        return lambda: claim.result and soon(claim.released)
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
@@ -30,18 +46,26 @@ async def test_an_async_listener_keeps_its_context_though_its_task_is_cancelled_
 
 
 async def test_a_coordinator_s_job_that_fails_is_logged_and_harms_nothing(start, caplog):
-    class Failing:
+    async def renew():
+        raise OSError
+
+    class Failing(Permissive):
         async def start(self, spawn):
-            spawn("renewal", self.renew)
-
-        async def renew(self):
-            raise OSError
-
-        async def aclose(self):
-            pass
+            spawn("renewal", renew)
 
     rt = await start(coordinator=Failing())
     await settle()
     [record] = caplog.records
     assert (record.message, record.exc_info[0]) == ("service failed service='renewal'", OSError)
     assert (await rt.call("nope")).status == "unknown_tool"
+
+
+async def test_a_coordinator_s_word_does_not_open_a_barrier(start):
+    probe, turn = Probe(flags=CANCELLABLE, sequential=True), Turn()
+    rt = await start(probe.tool, coordinator=Permissive())
+    for n in (1, 2):
+        rt.submit("job", {"n": n}, turn=turn)
+    await settle()
+    assert probe.starts == [1]
+    probe.finish(1)
+    await probe.started(2)
