@@ -1,6 +1,7 @@
 """What holds in all five frameworks."""
 
 import asyncio
+import copy
 import subprocess
 import sys
 
@@ -8,18 +9,22 @@ import pytest
 from pydantic import BaseModel
 
 from tests.bridges.hosts import call
-from tests.bridges.hosts.langchain import LangChain
+from tests.bridges.hosts.langchain import LangChain, LangGraph
 from tests.bridges.hosts.livekit import LiveKit
-from tests.bridges.hosts.openai_agents import OpenAIAgents
+from tests.bridges.hosts.openai_agents import OpenAIAgents, PlainOpenAIAgents
 from tests.bridges.hosts.pipecat import Pipecat
 from tests.bridges.hosts.pydantic_ai import PydanticAI
 from tests.bridges.tools import Gate, finishing
 from toolrt import RunContext, ToolCall, ToolError, ToolFlag, tool
 
 CANCELLABLE = ToolFlag.CANCELLABLE
+HOSTS = [LiveKit, Pipecat, OpenAIAgents, PydanticAI, LangChain]
+also_fixed_lists = pytest.mark.parametrize(
+    "host_type", [*HOSTS, PlainOpenAIAgents, LangGraph], indirect=True
+)
 
 
-@pytest.fixture(params=[LiveKit, Pipecat, OpenAIAgents, PydanticAI, LangChain])
+@pytest.fixture(params=HOSTS)
 def host_type(request):
     return request.param
 
@@ -61,11 +66,52 @@ async def test_two_parallel_calls_to_a_reject_tool_run_once(serve):
     assert "already in progress" in outputs["b"].text
 
 
-async def test_a_reject_tool_that_returns_at_once_also_runs_once(serve):
+@also_fixed_lists
+@pytest.mark.parametrize("is_serial", [False, True])
+@pytest.mark.parametrize("options", [{}, {"sequential": True}, {"on_duplicate": "confirm"}])
+async def test_an_instant_tool_runs_once_a_turn(serve, is_serial, options):
+    book = Gate(is_open=True, **{"on_duplicate": "reject"} | options)
+    host = await serve(book.tool, is_serial=is_serial)
+    for first, second in ("ab", "cd"):
+        outputs = await host.ask(call("book", first), call("book", second))
+        assert f"(id {first})" in outputs[second].text
+    assert book.calls == ["a", "c"]
+
+
+@also_fixed_lists
+async def test_the_next_turn_of_a_run_may_repeat_a_reject_tool(serve):
     book = Gate(on_duplicate="reject", is_open=True)
     host = await serve(book.tool)
-    await host.ask(call("book", "a"), call("book", "b"))
-    assert book.calls == ["a"]
+    await host.begin(call("book", "a"))
+    host.script.append([call("book", "b")])
+    await host.outputs("a", "b")
+    assert book.calls == ["a", "b"]
+
+
+@also_fixed_lists
+async def test_a_turns_calls_with_other_keys_all_run(serve):
+    book = Gate(on_duplicate="reject", duplicate_key="args", is_open=True)
+    host = await serve(book.tool, is_serial=True)
+    await host.ask(call("book", "a"), call("book", "b", seat=2), call("book", "c", seat="1"))
+    assert book.calls == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "host_type", [OpenAIAgents, PlainOpenAIAgents, PydanticAI, LangChain, LangGraph], indirect=True
+)
+async def test_runs_that_share_a_bridge_do_not_share_a_barrier(serve):
+    pay, book = Gate("pay", sequential=True), Gate(is_open=True)
+    host = await serve(pay.tool, book.tool)
+    await host.begin(call("pay", "a"))
+    await pay.started.wait()
+    other = copy.copy(host)
+    other.history, other.thread = [], {"configurable": {"thread_id": "2"}}
+    host.script.append([call("book", "b")])
+    async with asyncio.timeout(10):
+        await other.run()
+    assert (book.finished, pay.finished) == (["b"], [])
+    pay.open.set()
+    await host.idle()
 
 
 async def test_calls_are_admitted_in_the_models_order(serve):
@@ -197,6 +243,7 @@ async def test_a_recursive_model_and_a_dotted_name(serve):
     assert "$ref" not in str(schema) or "$defs" in schema
 
 
+@also_fixed_lists
 async def test_a_sequential_tool_is_a_barrier(serve):
     log = []
 

@@ -1,13 +1,16 @@
 import asyncio
+from dataclasses import dataclass
 
 import pytest
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.graph import START, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 from pydantic import ValidationError
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.langchain import HELLO, THREAD, LangChain, LangGraph
-from tests.bridges.tools import Gate, costly, count, finishing, snap
+from tests.bridges.tools import Gate, costly, count, finishing, settle, snap
 from toolrt import RunContext, ToolFlag, tool
 from toolrt.bridges.langchain import session_tools
 
@@ -27,14 +30,6 @@ async def answer_all(host, answer):
         asked += [pause.value for pause in pauses]
         state = await host.run(Command(resume={p.id: answer(p.value) for p in pauses}))
     return asked
-
-
-async def test_two_parallel_calls_to_a_reject_tool_run_once(serve):
-    book = Gate(on_duplicate="reject", is_open=True)
-    host = await serve(book.tool)
-    outputs = await host.ask(call("book", "a"), call("book", "b"))
-    assert book.calls == ["a"]
-    assert outputs["b"].is_error
 
 
 async def test_each_approval_goes_to_its_own_call_and_nothing_runs_twice(serve):
@@ -72,8 +67,9 @@ async def test_an_unclear_answer_is_no_consent(serve, answer):
     assert book.calls == []
 
 
-async def test_bodies_can_pause_the_graph(serve):
-    @tool
+@pytest.mark.parametrize("options", [{}, {"on_duplicate": "reject", "duplicate_key": "args"}])
+async def test_bodies_can_pause_the_graph(serve, options):
+    @tool(**options)
     async def ask(question: str) -> str:
         return interrupt(question)
 
@@ -144,6 +140,50 @@ async def test_a_body_can_return_a_command(serve):
     assert await host.ask(call("note")) == {"c1": ("noted", False)}
 
 
+async def test_a_resumed_run_hears_a_finished_call_once(serve):
+    book, search = Gate(is_open=True), Gate("search", flags=ToolFlag.CANCELLABLE)
+    host = await serve(book.tool, search.tool)
+    await host.begin(call("book", "a", seat=4), call("search", "b"))
+    await search.started.wait()
+    await settle()
+    await host.interrupt()
+    await search.stopped.wait()
+    search.open.set()
+    await host.run(None)
+    assert book.calls == ["a"]
+    assert host.requests[-1].text.count("book got seat 4") == 1
+    assert host.session.take_updates() == []
+
+
+@agent_only
+async def test_an_open_call_is_answered_although_its_id_was_used_before(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    await host.ask(call("book"))
+    book.open.clear()
+    book.started.clear()
+    await host.begin(call("book"))
+    await book.started.wait()
+    await host.interrupt()
+    assert [message.type for message in (await host.chat()).raw[-3:]] == ["ai", "tool", "human"]
+
+
+async def test_a_history_under_another_key(start):
+    @dataclass
+    class State:
+        log: list
+
+    book = Gate(on_duplicate="reject", is_open=True)
+    node = ToolNode(session_tools(await start(book.tool)), messages_key="log")
+    graph = StateGraph(State).add_node("tools", node).add_edge(START, "tools").compile()
+    calls = [{"name": "book", "args": {"toolrt_state": {}}, "id": id} for id in "ab"]
+    turn = AIMessage("", tool_calls=calls, response_metadata={"finish_reason": "length"})
+    for _ in range(2):  # The same message in a new run is a new turn.
+        state = await graph.ainvoke(State([turn]))
+        assert "cut off" in state["log"][-1].content
+    assert book.calls == ["a", "a"]
+
+
 @agent_only
 async def test_a_call_left_open_by_a_cancelled_run_is_answered(serve):
     book = Gate()
@@ -156,7 +196,6 @@ async def test_a_call_left_open_by_a_cancelled_run_is_answered(serve):
     assert "interrupted" in request.outputs["c1"].text
 
 
-@agent_only
 @pytest.mark.parametrize(
     "metadata",
     [{"finish_reason": "length"}, {"finish_reason": "MAX_TOKENS"}, {"stop_reason": "max_tokens"}],

@@ -6,7 +6,7 @@ from livekit.agents.voice import speech_handle
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.livekit import LiveKit
-from tests.bridges.tools import Gate, finishing, snap
+from tests.bridges.tools import Gate, finishing, settle, snap
 from toolrt import ToolCall, ToolFlag, tool
 from toolrt.bridges.livekit import run_context
 
@@ -52,8 +52,7 @@ async def test_closing_records_the_real_result_of_a_committed_call(serve):
     await host.ask(call("book"))
     await host.idle()
     closing = asyncio.create_task(host.close())
-    for _ in range(200):
-        await asyncio.sleep(0)
+    await settle()
     assert not closing.done()
     book.open.set()
     await closing
@@ -147,7 +146,25 @@ async def test_the_model_is_told_that_media_was_left_out(serve):
     assert "left out" in text
 
 
-async def test_livekit_completes_cut_off_json_before_the_bridge_sees_it(serve):
-    """A documented limit. If this fails, LiveKit has changed and the docs should."""
+@pytest.mark.parametrize(
+    "text",
+    ['{"seat": 1', '{"seat": 1, "note": "' + "x" * 600, '{"seat": 1}{"seat": 2}', "{seat: 1}"],
+    ids=["cut off", "long", "two objects", "not JSON"],
+)
+async def test_what_livekit_would_repair_by_guessing_does_not_run(serve, text):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    assert (await host.ask(ToolCall("book", text, "c1")))["c1"].is_error
+    assert book.calls == []
+
+
+async def test_fenced_json_runs_and_livekits_own_tools_keep_their_repair(serve):
+    @llm.function_tool
+    async def own(seat: int) -> int:
+        return seat
+
     host = await serve(Gate(is_open=True).tool)
-    assert (await host.ask(ToolCall("book", '{"seat": 1', "c1")))["c1"].text == "book got seat 1"
+    await host.agent.update_tools([*host.agent.tools, own])
+    fenced = ToolCall("book", '```json\n{"seat": 2}\n```', "a")
+    outputs = await host.ask(fenced, ToolCall("own", '{"seat": 1', "b"))
+    assert outputs == {"a": ("book got seat 2", False), "b": ("1", False)}

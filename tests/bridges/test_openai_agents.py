@@ -1,8 +1,9 @@
 import pytest
 from agents import Agent, Runner, RunState, function_tool
+from agents.testing import ScriptedModel, assistant_message, function_call
 
 from tests.bridges.hosts import call
-from tests.bridges.hosts.openai_agents import CONFIG, OpenAIAgents
+from tests.bridges.hosts.openai_agents import CONFIG, SERIAL, OpenAIAgents, PlainOpenAIAgents
 from tests.bridges.tools import Gate, costly
 from toolrt import Audio, File, Image, ToolCall, ToolFlag, tool
 from toolrt.bridges.openai_agents import function_tools
@@ -62,6 +63,33 @@ async def test_the_arguments_reach_the_runtime_as_text(serve):
     outputs = await host.ask(fenced, ToolCall("book", '{"seat": 1', "b"))
     assert book.calls == ["a"]
     assert outputs["b"].is_error
+
+
+async def test_a_call_marked_incomplete_does_not_run(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    cut_off = function_call("book", "", call_id="a").model_copy(update={"status": "incomplete"})
+    agent = host.agent.clone(model=ScriptedModel([[cut_off], [assistant_message("ok")]]))
+    result = await Runner.run(agent, "Hello", run_config=CONFIG)
+    assert "cut off" in result.new_items[1].output
+    assert book.calls == []
+
+
+@pytest.mark.parametrize("host_type", [OpenAIAgents, PlainOpenAIAgents])
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_approved_duplicates_run_once_after_storage(serve, streamed):
+    book = Gate(needs_approval=True, on_duplicate="reject", is_open=True)
+    host = await serve(book.tool)
+    await host.begin(call("book", "a"), call("book", "b"))
+    state = await RunState.from_json(host.agent, (await host.idle()).to_state().to_json())
+    for request in state.get_interruptions():
+        state.approve(request)
+    if streamed:
+        async for _ in Runner.run_streamed(host.agent, state, run_config=SERIAL).stream_events():
+            pass
+    else:
+        await Runner.run(host.agent, state, run_config=SERIAL)
+    assert book.calls == ["a"]
 
 
 async def test_media(serve):

@@ -1,11 +1,9 @@
-import asyncio
-
 import pytest
 from pipecat.frames.frames import LLMSetToolsFrame
 
 from tests.bridges.hosts import call
-from tests.bridges.hosts.pipecat import Pipecat
-from tests.bridges.tools import Gate, finishing, snap
+from tests.bridges.hosts.pipecat import Pipecat, ScriptedLLM
+from tests.bridges.tools import Gate, finishing, settle, snap
 from toolrt import ToolFlag
 from toolrt.bridges._inline import inlined_properties
 
@@ -58,10 +56,13 @@ async def test_pipecats_timeout_does_not_drop_a_result(serve):
     host = await serve(book.tool, llm_options={"function_call_timeout_secs": 1e-9})
     await host.begin(call("book"))
     await book.started.wait()
-    for _ in range(50):
-        await asyncio.sleep(0)
+    await settle()
     book.open.set()
     assert await host.outputs("c1") == {"c1": ("book got seat 1", False)}
+
+
+def test_the_service_still_keeps_its_timeout_where_the_bridge_looks():
+    assert ScriptedLLM(None, function_call_timeout_secs=7)._function_call_timeout_secs == 7
 
 
 async def test_a_result_that_comes_after_the_pipeline_is_kept(serve):

@@ -82,6 +82,15 @@ async def test_a_body_can_ask_for_a_retry(serve):
     assert await host.ask(call("picky")) == {"c1": ("Be more precise.", True)}
 
 
+async def test_the_last_call_of_a_cut_off_turn_does_not_run(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    host.finish_reason = "length"
+    outputs = await host.ask(call("book", "a", seat=2), call("book", "b"))
+    assert book.calls == ["a"]
+    assert "cut off" in outputs["b"].text
+
+
 async def test_media(serve):
     host = await serve(snap)
     await host.ask(call("snap"))

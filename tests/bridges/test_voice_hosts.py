@@ -7,7 +7,7 @@ import pytest
 from tests.bridges.hosts import call
 from tests.bridges.hosts.livekit import LiveKit
 from tests.bridges.hosts.pipecat import Pipecat
-from tests.bridges.tools import Gate, costly, finishing
+from tests.bridges.tools import Gate, costly, finishing, settle
 from toolrt import RunContext, ToolFlag, tool
 
 
@@ -115,8 +115,7 @@ async def test_a_spoken_yes_does_not_cancel_what_it_approves(serve):
     finished = finishing(host.session, "c1")
     await host.begin(call("book"))
     await book.started.wait()
-    for _ in range(20):
-        await asyncio.sleep(0)
+    await settle()
     book.open.set()
     await finished.wait()
     assert book.finished == ["c1"]

@@ -38,6 +38,12 @@ def finishing(session, call_id):
     return event
 
 
+async def settle():
+    """Let a framework do all that it can without waiting."""
+    for _ in range(200):
+        await asyncio.sleep(0)
+
+
 @tool
 async def snap() -> list:
     """Take a picture."""

@@ -2,26 +2,29 @@
 
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Literal, NoReturn, NotRequired
+from typing import Annotated, Any, Literal, NoReturn, NotRequired
 
-from pydantic import InstanceOf
+from pydantic import BaseModel, InstanceOf
 from typing_extensions import TypedDict
 
-from toolrt import CallHandle, CallProgress, Session, Status, ToolCall, ToolResult
+from toolrt import CallHandle, CallProgress, Session, Status, ToolCall, ToolResult, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._relay import Declared, Relay, text_of
+from toolrt.bridges._langchain_history import turn_of, was_cut_off
+from toolrt.bridges._relay import Declared, Recent, Relay, text_of
 
 with requires_extra("langchain"):
+    from langchain_core.messages import AIMessage
     from langchain_core.messages.tool import ToolOutputMixin
+    from langchain_core.runnables import RunnableConfig
     from langchain_core.tools import BaseTool, ToolException
     from langgraph.config import get_config, get_stream_writer
     from langgraph.errors import GraphBubbleUp
+    from langgraph.prebuilt import InjectedState
+    from langgraph.runtime import get_runtime
     from langgraph.types import interrupt
 
-_MAX_REPLAYABLE = 256
-
 # `arun` knows the call's id, but hands `_arun` only the arguments.
-_call: ContextVar[tuple[ToolCall, str]] = ContextVar("toolrt.bridges.langchain")
+_call: ContextVar[tuple[ToolCall, AIMessage | None, str]] = ContextVar("toolrt.bridges.langchain")
 
 
 class Decision(TypedDict):
@@ -31,6 +34,12 @@ class Decision(TypedDict):
     message: NotRequired[str]
 
 
+class _Injected(BaseModel):
+    """What a `ToolNode` adds to the model's arguments."""
+
+    toolrt_state: Annotated[Any, InjectedState] = None
+
+
 class GraphRelay(Relay["SessionTool"]):
     """LangGraph resumes a node by running all of it again. This keeps a call from running twice."""
 
@@ -38,13 +47,13 @@ class GraphRelay(Relay["SessionTool"]):
         super().__init__(session, self._convert_tool)
         # By node run, call id and name, oldest first. None marks a body that has paused the graph:
         # it has to run again, or the answers to its interrupts would go to other calls.
-        self._handles: dict[tuple[str, str, str], tuple[object, CallHandle] | None] = {}
+        self._handles = Recent[tuple[object, CallHandle] | None]()
 
-    async def run(self, call: ToolCall) -> ToolResult:
+    async def run(self, call: ToolCall, message: AIMessage | None) -> ToolResult:
         node = _node_run()
         if node is None:
-            return await self.reply(self.submit(call))
-        write = get_stream_writer()
+            return await self.reply(self.session.submit(call))
+        write, turn = get_stream_writer(), self._turn(message)
 
         def report(event: CallProgress) -> None:
             header = {"type": "tool_progress", "tool_call_id": event.call_id, "name": call.name}
@@ -58,12 +67,20 @@ class GraphRelay(Relay["SessionTool"]):
                 self._handles[key] = None
             elif result.status not in (Status.CANCELLED, Status.OVERLOADED):
                 return result
-        handle = self.submit(call)
-        if call.call_id and (key not in self._handles or self._handles[key] is not None):
+        has_paused = key in self._handles and self._handles[key] is None
+        handle = self.session.submit(call, turn=None if has_paused else turn)
+        if call.call_id and not has_paused:
             self._handles[key] = call.arguments, handle
-            if len(self._handles) > _MAX_REPLAYABLE:
-                del self._handles[next(iter(self._handles))]
         return await self.reply(handle, report)
+
+    def _turn(self, message: AIMessage | None) -> Turn | None:
+        if message is None:
+            return None
+        # A message may be run again, from a cache or in a fork, but not from the same checkpoint.
+        step = get_runtime().execution_info
+        return self.turns.setdefault(
+            (step and step.checkpoint_id, message.id or id(message)), Turn()
+        )
 
     def _convert_tool(self, declared: Declared) -> "SessionTool":
         tool, name, schema = declared
@@ -79,10 +96,20 @@ class GraphRelay(Relay["SessionTool"]):
 class SessionTool(BaseTool):
     relay: InstanceOf[GraphRelay]
 
+    def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
+        return _Injected  # The model is shown `args_schema`.
+
     async def arun(self, tool_input: str | dict[str, Any], *args: Any, **options: Any) -> Any:
-        call, reason = ToolCall(self.name, tool_input, options.get("tool_call_id")), ""
+        call_id, message, reason = options.get("tool_call_id"), None, ""
+        if isinstance(tool_input, dict):
+            tool_input = dict(tool_input)
+            message = turn_of(call_id, tool_input.pop("toolrt_state", None))
+        # LangChain completes cut-off JSON, which turns "amount": 1000 into 10.
+        cut_off = message is not None and was_cut_off(call_id, message)
+        call = ToolCall(self.name, tool_input, call_id, cut_off)
+        may_ask = not cut_off and _node_run() is not None
         # Before any await: the calls of one node get their answers in the order that they ask.
-        if self.relay.session.needs_approval(self.name, tool_input) and _node_run() is not None:
+        if may_ask and self.relay.session.needs_approval(self.name, tool_input):
             request = {
                 "type": "tool_approval",
                 "tool_call_id": call.call_id,
@@ -93,15 +120,15 @@ class SessionTool(BaseTool):
             decision = interrupt(request, response_schema=Decision)
             call = replace(call, approved=decision["type"] == "approve")
             reason = "" if call.approved else decision.get("message", "")
-        token = _call.set((call, reason))
+        token = _call.set((call, message, reason))
         try:
             return await super().arun(tool_input, *args, **options)
         finally:
             _call.reset(token)
 
     async def _arun(self, /, *_: Any, **__: Any) -> Any:
-        call, reason = _call.get()
-        result = await self.relay.run(call)
+        call, message, reason = _call.get()
+        result = await self.relay.run(call, message)
         if isinstance(result.exception, GraphBubbleUp | ToolException):
             raise result.exception
         if result.is_error:

@@ -1,7 +1,8 @@
 """What every bridge does: mirror a session's tools, and pass the framework's calls to it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container, Hashable
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from functools import cache
@@ -11,8 +12,21 @@ from toolrt import CallHandle, CallProgress, Event, Session, Tool, ToolCall, Too
 from toolrt.providers import openai_chat
 
 Native = TypeVar("Native")
+Value = TypeVar("Value")
 Approver: TypeAlias = Callable[[ToolCall], Awaitable[bool]]
 Reporter: TypeAlias = Callable[[CallProgress], object]
+
+_MAX_RECENT = 256
+
+
+class Recent(OrderedDict[Hashable, Value]):
+    """Holds the latest entries, for things whose end a framework does not announce."""
+
+    def __setitem__(self, key: Hashable, value: Value) -> None:
+        super().__setitem__(key, value)
+        self.move_to_end(key)
+        if len(self) > _MAX_RECENT:
+            self.popitem(last=False)
 
 
 class Declared(NamedTuple):
@@ -32,9 +46,10 @@ class Relay(Generic[Native]):
                 f"A bridge takes a toolrt Runtime or Session, not {type(session).__name__}."
             )
         self.session = session
+        # Runs may share a bridge, so each turn is filed under whatever its framework knows it by.
+        self.turns = Recent[Turn]()
         self._convert = convert
         self._natives: dict[Tool[Any, Any, Any], Native] = {}
-        self._turn = Turn()
         self._reporters: dict[str, Reporter] = {}  # By call id. Subscribed while there are any.
         self._unsubscribe: Callable[[], None] = lambda: None
 
@@ -46,13 +61,6 @@ class Relay(Generic[Native]):
             for tool in self.session.tools
         }
         return list(self._natives.values())
-
-    def next_turn(self) -> None:
-        """Stop making new calls wait for the `sequential` calls so far."""
-        self._turn = Turn()
-
-    def submit(self, call: ToolCall) -> CallHandle:
-        return self.session.submit(call, turn=self._turn)
 
     async def decide(self, call: ToolCall, approve: Approver | None) -> ToolCall:
         """Add a person's decision to a call that needs one, if there is a way to ask."""

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from toolrt import CallHandle, Session, Status, ToolCall, ToolFlag, ToolResult
+from toolrt import CallHandle, Session, Status, ToolCall, ToolFlag, ToolResult, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._relay import Approver, Declared, Relay, results_of, text_of
+from toolrt.bridges._livekit_text import as_sent, keep_repaired_text
+from toolrt.bridges._relay import Approver, Declared, Recent, Relay, results_of, text_of
 from toolrt.providers import openai_chat
 
 with requires_extra("livekit"):
@@ -33,7 +34,8 @@ class SessionToolset(llm.Toolset):
     ) -> None:
         self._relay = Relay(session, self._convert)
         self._approve = approve
-        self._step: tuple[str, int] | None = None  # The model turn that made the last call.
+        self._turns = Recent[Turn]()
+        keep_repaired_text()
         super().__init__(id=id)
 
     @property
@@ -49,7 +51,7 @@ class SessionToolset(llm.Toolset):
 
         # LiveKit finds both parameters by inspection: one by its name, one by its type.
         async def run(raw_arguments: dict[str, Any], ctx: RunContext[Any]) -> object:
-            call = ToolCall(name, raw_arguments, ctx.function_call.call_id)
+            call = ToolCall(name, as_sent(raw_arguments), ctx.function_call.call_id)
             return _output(await self._run(call, ctx, cancellable))
 
         raw_schema = {"name": name, "description": tool.description, "parameters": schema}
@@ -59,11 +61,9 @@ class SessionToolset(llm.Toolset):
         """Pass on each result but the final one, and give that."""
         _context.set(ctx)  # LiveKit gives each call a task, so there is nothing to restore.
         speech = ctx.speech_handle
-        if self._step != (step := (speech.id, speech.num_steps)):
-            self._step = step
-            self._relay.next_turn()
+        turn = self._turns.setdefault((speech.id, speech.num_steps), Turn())
         call = await self._relay.decide(call, self._approve)
-        handle = self._relay.submit(call)
+        handle = self._relay.session.submit(call, turn=turn)
         # A spoken "yes" interrupts the speech that asked, and must not cancel what it approves.
         stoppable = cancellable and not (call.approved and speech.interrupted)
         replied = _interrupt_with(speech, handle) if stoppable else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from toolrt import Session, ToolCall, ToolResult
+from toolrt import Session, ToolCall, ToolResult, Turn
 from toolrt._extras import requires_extra
 from toolrt.bridges._relay import Declared, Relay
 from toolrt.providers import Texts, openai_responses
@@ -36,7 +36,7 @@ class SessionAgent(Agent[Context]):
         self._relay = _relay_for(self.tool_session)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Context]) -> list[Tool]:
-        self._relay.next_turn()
+        _begin_turn(self._relay, run_context)
         return [*await super().get_all_tools(run_context), *self._relay.tools()]
 
 
@@ -52,12 +52,18 @@ def _relay_for(session: Session[Any]) -> Relay[FunctionTool]:
         async def needs_approval(_: object, arguments: dict[str, Any], __: str) -> bool:
             return session.needs_approval(name, arguments)
 
+        def is_enabled(run: RunContextWrapper[Any], _: object) -> bool:
+            _begin_turn(relay, run)  # The SDK asks between turns, and tells a tool nothing else.
+            return True
+
         async def invoke(ctx: ToolContext[Any], arguments: str) -> object:
             call_id, approved = ctx.tool_call_id, None
             if tool.needs_approval:  # Getting here is no consent: only a recorded decision is.
                 approved = ctx.is_tool_approved(ctx.qualified_tool_name, call_id)
-            handle = relay.submit(ToolCall(name, arguments, call_id, approved=approved))
-            return _output(await relay.reply(handle))
+            cut_off = ctx.tool_call is not None and ctx.tool_call.status == "incomplete"
+            call = ToolCall(name, arguments, call_id, cut_off, approved)
+            turn = relay.turns.get(id(ctx.usage))
+            return _output(await relay.reply(session.submit(call, turn=turn)))
 
         return FunctionTool(
             name,
@@ -65,11 +71,17 @@ def _relay_for(session: Session[Any]) -> Relay[FunctionTool]:
             schema,
             invoke,
             strict_json_schema=False,  # Strict mode cannot express every schema.
+            is_enabled=is_enabled,
             needs_approval=needs_approval if tool.needs_approval else False,
         )
 
     relay = Relay(session, convert)
     return relay
+
+
+def _begin_turn(relay: Relay[FunctionTool], run: RunContextWrapper[Any]) -> None:
+    # A run has no id, but it shares its `usage` with its calls.
+    relay.turns[id(run.usage)] = Turn()
 
 
 def _output(result: ToolResult) -> object:

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from toolrt import CallHandle, Session, Status, ToolCall, ToolResult
+from toolrt import CallHandle, Session, Status, ToolCall, ToolResult, Turn
 from toolrt._extras import requires_extra
 from toolrt.bridges._inline import inlined_properties
 from toolrt.bridges._relay import Approver, Declared, Relay, results_of, text_of
@@ -19,6 +20,7 @@ with requires_extra("pipecat"):
     from pipecat.adapters.llm.schemas.tools_schema import ToolsSchema
     from pipecat.frames.frames import (
         Frame,
+        FunctionCallFromLLM,
         FunctionCallResultProperties,
         InterruptionFrame,
         LLMContextFrame,
@@ -46,20 +48,30 @@ def attach(
         context: The pipeline's context.
         approve: Asks a person about a call that needs approval. Without it, none runs.
     """
-    bridge = _Bridge(session, approve)
+    bridge = _Bridge(session, llm, approve)
     bridge.offer(context)
     llm.add_event_handler("on_before_process_frame", bridge.on_frame)
+    llm.add_event_handler("on_function_calls_started", bridge.on_calls)
 
 
 class _Bridge:
-    def __init__(self, session: Session[Any], approve: Approver | None) -> None:
+    def __init__(
+        self, session: Session[Any], llm: LLMService[Any], approve: Approver | None
+    ) -> None:
         self._relay = Relay(session, self._convert)
         self._approve = approve
         self._unreplied: set[CallHandle] = set()
         self._unfinished = 0
+        self._names: set[str] = set()
+        self._turn = Turn()
+        self._turns: dict[str, Turn] = {}  # By id, from a call's announcement to its handover.
+
+        # An endless timeout costs a task for each call, so it is set only to override another.
+        # The service has no public name for its own; without the private one, assume the worst.
+        timeout = math.inf if getattr(llm, "_function_call_timeout_secs", True) else None
 
         # Pipecat's own interruption and timeout would drop the result of a call that goes on.
-        @tool_options(cancel_on_interruption=False, timeout_secs=math.inf)  # type: ignore[untyped-decorator]
+        @tool_options(cancel_on_interruption=False, timeout_secs=timeout)  # type: ignore[untyped-decorator]
         async def handler(params: FunctionCallParams) -> None:
             await self._run(params)
 
@@ -69,6 +81,7 @@ class _Bridge:
         """Bring the context's tools up to date. Gives whether that changed them."""
         old = context.tools if isinstance(context.tools, ToolsSchema) else ToolsSchema([])
         ours = self._relay.tools()
+        self._names = {tool.name for tool in ours}
         if ours == [tool for tool in old.standard_tools if tool.handler is self._handler]:
             return False
         # A direct function is listed twice, and its schema alone would lose the function.
@@ -78,19 +91,27 @@ class _Bridge:
             for tool in old.standard_tools
             if tool.handler is not self._handler
         }
-        if clashes := sorted(others.keys() & {tool.name for tool in ours}):
+        if clashes := sorted(others.keys() & self._names):
             raise ValueError(f"The context already has tools named {clashes}. Rename them.")
         context.set_tools(ToolsSchema([*others.values(), *ours], old.custom_tools))
         return True
 
     async def on_frame(self, llm: LLMService[Any], frame: Frame) -> None:
         if isinstance(frame, InterruptionFrame):
+            self._turn = Turn()
             for handle in list(self._unreplied):
                 handle.interrupt()
         elif isinstance(frame, LLMContextFrame):
-            self._relay.next_turn()
+            self._turn = Turn()
             if self.offer(frame.context):  # A speech-to-speech service has to be told.
                 await llm.queue_frame(LLMSetToolsFrame(tools=frame.context.tools))
+
+    def on_calls(self, _: LLMService[Any], calls: Sequence[FunctionCallFromLLM]) -> None:
+        if not self._unreplied:  # A speech-to-speech service may announce a turn call by call.
+            self._turn = Turn()
+        for call in calls:
+            if call.function_name in self._names:
+                self._turns[call.tool_call_id] = self._turn
 
     def _convert(self, declared: Declared) -> FunctionSchema:
         tool, name, schema = declared
@@ -99,7 +120,10 @@ class _Bridge:
 
     async def _run(self, params: FunctionCallParams) -> None:
         call = ToolCall(params.function_name, params.arguments, params.tool_call_id)
-        handle = self._relay.submit(await self._relay.decide(call, self._approve))
+        turn = self._turns.pop(params.tool_call_id, None)
+        handle = self._relay.session.submit(
+            await self._relay.decide(call, self._approve), turn=turn
+        )
         self._unreplied.add(handle)
         self._unfinished += 1
         try:

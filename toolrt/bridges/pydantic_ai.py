@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from toolrt import CallProgress, Session, Status, ToolCall, ToolResult, portable_name
+from toolrt import CallProgress, Session, Status, ToolCall, ToolResult, Turn, portable_name
 from toolrt._extras import requires_extra
 from toolrt.bridges._relay import Declared, Relay, text_of
 
@@ -17,6 +17,7 @@ with requires_extra("pydantic-ai"):
         BinaryContent,
         CustomEvent,
         DataCapabilityPart,
+        ToolCallPart,
         ToolResultSource,
         UserContent,
     )
@@ -67,7 +68,7 @@ class SessionToolset(AbstractToolset[Any]):
         return self._id
 
     async def for_run_step(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
-        self._relay.next_turn()
+        self._relay.turns[ctx.run_id] = Turn()
         if ctx.pending_messages is not None:
             ctx.enqueue(*map(_update, self._relay.take_updates(lambda: _call_ids(ctx))))
         return self
@@ -92,8 +93,10 @@ class SessionToolset(AbstractToolset[Any]):
             )
 
         arguments = tool_args.get(_UNPARSED, tool_args)
-        call = ToolCall(name, arguments, ctx.tool_call_id, approved=ctx.tool_call_approved or None)
-        result = await self._relay.reply(self._relay.submit(call), report)
+        call_id, approved = ctx.tool_call_id, ctx.tool_call_approved or None
+        call = ToolCall(name, arguments, call_id, _was_cut_off(ctx), approved)
+        turn = self._relay.turns.get(ctx.run_id)
+        result = await self._relay.reply(self._relay.session.submit(call, turn=turn), report)
         if not result.is_error:
             return _content(result)
         if isinstance(result.exception, ModelRetry | ToolFailed | ApprovalRequired | CallDeferred):
@@ -133,6 +136,17 @@ def _define(declared: Declared) -> ToolDefinition:
 def _call_ids(ctx: RunContext[Any]) -> set[str]:
     turns = (message for message in ctx.messages if message.kind == "response")
     return {call.tool_call_id for turn in turns for call in turn.tool_calls}
+
+
+def _was_cut_off(ctx: RunContext[Any]) -> bool:
+    """Whether the model ran out of tokens in this call. What it had sent may still be valid."""
+    turn = next((message for message in reversed(ctx.messages) if message.kind == "response"), None)
+    if turn is None or turn.finish_reason != "length":
+        return False
+    return any(
+        isinstance(part, ToolCallPart) and part.tool_call_id == ctx.tool_call_id
+        for part in turn.parts[-1:]
+    )
 
 
 def _content(result: ToolResult) -> str | list[str | BinaryContent]:

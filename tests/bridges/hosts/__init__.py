@@ -29,10 +29,11 @@ class Request:
 
 
 class Host:
-    def __init__(self, session):
+    def __init__(self, session, is_serial=False):
         self.session = session
         self.script = deque()  # The calls of each coming turn. After those, the model just talks.
         self.requests = []
+        self.is_serial = is_serial  # Hand over a call only when the one before it has ended.
         self._requested = asyncio.Event()
         self._run = None
 

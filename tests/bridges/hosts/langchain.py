@@ -1,3 +1,4 @@
+import asyncio
 from typing import Any
 
 from langchain.agents import create_agent
@@ -45,9 +46,9 @@ class ScriptedChat(BaseChatModel):
 
 
 class LangChain(Host):
-    def __init__(self, session, **options):
-        super().__init__(session)
-        self.metadata = {}
+    def __init__(self, session, is_serial=False, **options):
+        super().__init__(session, is_serial)
+        self.metadata, self.thread = {}, THREAD
         self.graph = self.build(ScriptedChat(host=self), **options)
 
     def build(self, model, **options):
@@ -55,7 +56,9 @@ class LangChain(Host):
         return create_agent(model, middleware=middleware, checkpointer=InMemorySaver(), **options)
 
     async def run(self, input=HELLO):
-        return await self.graph.ainvoke(input, THREAD)
+        return await self.graph.ainvoke(
+            input, self.thread | {"max_concurrency": 1 if self.is_serial else None}
+        )
 
 
 class LangGraph(LangChain):
@@ -67,7 +70,14 @@ class LangGraph(LangChain):
         async def think(state):
             return {"messages": [await model.bind_tools(tools).ainvoke(state["messages"])]}
 
-        graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode(tools))
+        lock = asyncio.Lock()
+
+        async def in_turn(request, handler):
+            async with lock:
+                return await handler(request)
+
+        node = ToolNode(tools, awrap_tool_call=in_turn if self.is_serial else None)
+        graph = StateGraph(MessagesState).add_node(think).add_node("tools", node)
         graph.add_edge(START, "think").add_edge("tools", "think")
         graph.add_conditional_edges("think", tools_condition)
         return graph.compile(checkpointer=InMemorySaver())

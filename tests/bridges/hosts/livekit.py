@@ -3,6 +3,7 @@ import json
 from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, Agent, AgentSession, llm
 
 from tests.bridges.hosts import Host, Output, Request
+from tests.bridges.tools import finishing
 from toolrt.bridges.livekit import SessionToolset
 
 
@@ -35,13 +36,20 @@ class ScriptedStream(llm.LLMStream):
             )
             for call in self._llm.host.respond(Request(tools, outputs, str(outputs), items))
         ]
+        while self._llm.host.is_serial and len(calls) > 1:
+            finished = finishing(self._llm.host.session, calls[0].call_id)
+            self._send([calls.pop(0)])
+            await finished.wait()
+        self._send(calls)
+
+    def _send(self, calls):
         delta = llm.ChoiceDelta(role="assistant", content=None if calls else "ok", tool_calls=calls)
         self._event_ch.send_nowait(llm.ChatChunk(id="chunk", delta=delta))
 
 
 class LiveKit(Host):
-    def __init__(self, session, agent_type=Agent, **options):
-        super().__init__(session)
+    def __init__(self, session, agent_type=Agent, is_serial=False, **options):
+        super().__init__(session, is_serial)
         self.agent = agent_type(instructions="Help.", tools=[SessionToolset(session, **options)])
         self.speech = None
         self.voice = AgentSession(

@@ -1,19 +1,25 @@
-from agents import RunConfig, Runner
+from agents import Agent, RunConfig, Runner, ToolExecutionConfig
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
 from tests.bridges.hosts import Host, Output, Request
-from toolrt.bridges.openai_agents import SessionAgent
+from toolrt.bridges.openai_agents import SessionAgent, function_tools
 from toolrt.providers import openai_responses
 
 CONFIG = RunConfig(tracing_disabled=True)
+SERIAL = RunConfig(
+    tracing_disabled=True, tool_execution=ToolExecutionConfig(max_function_tool_concurrency=1)
+)
 
 
 class OpenAIAgents(Host):
-    def __init__(self, session):
-        super().__init__(session)
+    def __init__(self, session, is_serial=False):
+        super().__init__(session, is_serial)
         self.model = ScriptedModel([ModelStep.respond(self._answer)] * 20)
-        self.agent = SessionAgent(name="agent", model=self.model, tool_session=session)
+        self.agent = self.build()
         self.history = []
+
+    def build(self):
+        return SessionAgent(name="agent", model=self.model, tool_session=self.session)
 
     def _answer(self, request):
         tools = {tool.name: tool.params_json_schema for tool in request.tools}
@@ -29,6 +35,13 @@ class OpenAIAgents(Host):
     async def run(self):
         self.history += openai_responses.render(self.session.take_updates(), calls=[])
         self.history.append({"role": "user", "content": "Hello"})
-        result = await Runner.run(self.agent, self.history, run_config=CONFIG)
+        result = await Runner.run(
+            self.agent, self.history, run_config=SERIAL if self.is_serial else CONFIG
+        )
         self.history = result.to_input_list()
         return result
+
+
+class PlainOpenAIAgents(OpenAIAgents):
+    def build(self):
+        return Agent(name="agent", model=self.model, tools=function_tools(self.session))

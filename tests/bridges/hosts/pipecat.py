@@ -69,9 +69,11 @@ def compact(value):
 
 
 class Pipecat(Host):
-    def __init__(self, session, own_tools=(), llm_options=None, attached=True, **options):
-        super().__init__(session)
-        self.llm = ScriptedLLM(self, **llm_options or {})
+    def __init__(
+        self, session, own_tools=(), llm_options=None, attached=True, is_serial=False, **options
+    ):
+        super().__init__(session, is_serial)
+        self.llm = ScriptedLLM(self, run_in_parallel=not is_serial, **llm_options or {})
         self.context = LLMContext(tools=list(own_tools))
         if attached:
             attach(session, self.llm, self.context, **options)

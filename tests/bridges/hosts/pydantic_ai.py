@@ -8,8 +8,9 @@ from toolrt.bridges.pydantic_ai import SessionToolset
 
 
 class PydanticAI(Host):
-    def __init__(self, session, wrap=lambda toolset: toolset, **options):
-        super().__init__(session)
+    def __init__(self, session, wrap=lambda toolset: toolset, is_serial=False, **options):
+        super().__init__(session, is_serial)
+        self.finish_reason = None
         self.agent = Agent(
             FunctionModel(self._answer, stream_function=self._stream),
             toolsets=[wrap(SessionToolset(session))],
@@ -30,7 +31,9 @@ class PydanticAI(Host):
 
     async def _answer(self, messages, info):
         calls = [ToolCallPart(c.name, c.arguments, c.call_id) for c in self._calls(messages, info)]
-        return ModelResponse(calls or [TextPart("ok")])
+        return ModelResponse(
+            calls or [TextPart("ok")], finish_reason=self.finish_reason if calls else None
+        )
 
     async def _stream(self, messages, info):
         yield {
@@ -39,6 +42,9 @@ class PydanticAI(Host):
         } or "ok"
 
     async def run(self):
-        result = await self.agent.run("Hello", message_history=self.history)
+        with Agent.parallel_tool_call_execution_mode(
+            "sequential" if self.is_serial else "parallel"
+        ):
+            result = await self.agent.run("Hello", message_history=self.history)
         self.history = result.all_messages()
         return result
