@@ -19,6 +19,7 @@ from toolrt._run.outcomes import about
 
 if TYPE_CHECKING:
     from toolrt._define.tool import Tool
+    from toolrt._schedule.scheduler import Refusal
     from toolrt._schedule.turn import Turn
     from toolrt._session.opener import Opener
 
@@ -145,6 +146,7 @@ def _schedule(
     room = len(conversation.calls) < opener.max_in_flight
     if engine.events.swamped and engine.events.is_behind(opener):
         room = False
+    refusal: Refusal | None
     refusal = None if turn is None or lane is None else turn.judge(call, lane, confirmed)
     if refusal := refusal or engine.scheduler.admit(call, confirmed, turn, room):
         verdict, other = refusal

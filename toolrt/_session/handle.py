@@ -71,6 +71,11 @@ class CallHandle:
         finally:
             mailbox.hand_back(call)
 
+    def put_back(self) -> None:
+        """Send a reply that was taken, but that the history has lost, to `take_updates()`."""
+        self._call.reply_told = False
+        self._call.opener.conversation.mailbox.post(self._call)
+
     def interrupt(self) -> None:
         """Cancel this one call if it is CANCELLABLE, without waiting for its end."""
         if self._call.cancellable:
