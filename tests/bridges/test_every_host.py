@@ -14,7 +14,7 @@ from tests.bridges.hosts.livekit import LiveKit
 from tests.bridges.hosts.openai_agents import OpenAIAgents, PlainOpenAIAgents
 from tests.bridges.hosts.pipecat import Pipecat
 from tests.bridges.hosts.pydantic_ai import PydanticAI
-from tests.bridges.tools import Gate, finishing
+from tests.bridges.tools import Gate, finishing, settle
 from toolrt import RunContext, ToolCall, ToolError, ToolFlag, tool
 
 CANCELLABLE = ToolFlag.CANCELLABLE
@@ -150,6 +150,19 @@ async def test_an_interruption_spares_what_cannot_stop_and_keeps_its_result(serv
     assert "search was cancelled" in host.requests[-1].text
     assert (book.finished, search.finished) == (["a"], [])
     assert host.session.take_updates() == []
+
+
+@pytest.mark.parametrize("is_serial", [False, True])
+async def test_an_interruption_keeps_the_result_of_a_call_that_had_finished(serve, is_serial):
+    book, search = Gate(is_open=True), Gate("search", flags=CANCELLABLE)
+    host = await serve(book.tool, search.tool, is_serial=is_serial)
+    await host.begin(call("book", "a", seat=4), call("search", "b"))
+    await search.started.wait()
+    await settle()
+    await host.interrupt()
+    await search.stopped.wait()
+    await host.chat()
+    await host.hears("book got seat 4")
 
 
 async def test_a_background_result_follows_its_reply(serve):

@@ -1,7 +1,9 @@
 """What the bridge needs to know from a LangChain history."""
 
 from collections.abc import Container, Mapping, Sequence
+from itertools import takewhile
 
+from toolrt import ToolResult
 from toolrt._extras import requires_extra
 
 with requires_extra("langchain"):
@@ -36,6 +38,13 @@ def with_answers(messages: Sequence[AnyMessage], names: Container[str]) -> list[
             answered.clear()
         backwards.append(message)
     return backwards[::-1]
+
+
+def unheard(results: Sequence[ToolResult], messages: Sequence[AnyMessage]) -> list[ToolResult]:
+    """Leave out the replies that a resumed run has recovered from its checkpoint."""
+    tail = takewhile(lambda message: isinstance(message, ToolMessage), reversed(messages))
+    heard = {(m.tool_call_id, m.text) for m in tail if isinstance(m, ToolMessage)}
+    return [result for result in results if (result.call_id, result.content) not in heard]
 
 
 def turn_of(call_id: str | None, state: object) -> AIMessage | None:

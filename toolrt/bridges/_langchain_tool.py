@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, NoReturn, NotRequired
 from pydantic import BaseModel, InstanceOf
 from typing_extensions import TypedDict
 
-from toolrt import CallHandle, CallProgress, Session, Status, ToolCall, ToolResult, Turn
+from toolrt import CallHandle, CallProgress, Session, Status, ToolCall, ToolResult
 from toolrt._extras import requires_extra
 from toolrt.bridges._langchain_history import turn_of, was_cut_off
-from toolrt.bridges._relay import Declared, Recent, Relay, text_of
+from toolrt.bridges._relay import Declared, Recent, Relay, RunTurn, text_of
 
 with requires_extra("langchain"):
     from langchain_core.messages import AIMessage
@@ -52,7 +52,7 @@ class GraphRelay(Relay["SessionTool"]):
     async def run(self, call: ToolCall, message: AIMessage | None) -> ToolResult:
         node = _node_run()
         if node is None:
-            return await self.reply(self.session.submit(call))
+            return await self.reply(self.session.submit(call), None)
         write, turn = get_stream_writer(), self._turn(message)
 
         def report(event: CallProgress) -> None:
@@ -62,7 +62,7 @@ class GraphRelay(Relay["SessionTool"]):
         key = node, call.call_id or "", call.name
         earlier = self._handles.get(key)
         if earlier is not None and earlier[0] == call.arguments:
-            result = await self.reply(earlier[1], report)
+            result = await self.reply(earlier[1], turn, report)
             if isinstance(result.exception, GraphBubbleUp):
                 self._handles[key] = None
             elif result.status not in (Status.CANCELLED, Status.OVERLOADED):
@@ -71,15 +71,15 @@ class GraphRelay(Relay["SessionTool"]):
         handle = self.session.submit(call, turn=None if has_paused else turn)
         if call.call_id and not has_paused:
             self._handles[key] = call.arguments, handle
-        return await self.reply(handle, report)
+        return await self.reply(handle, turn, report)
 
-    def _turn(self, message: AIMessage | None) -> Turn | None:
+    def _turn(self, message: AIMessage | None) -> RunTurn | None:
         if message is None:
             return None
         # A message may be run again, from a cache or in a fork, but not from the same checkpoint.
         step = get_runtime().execution_info
         return self.turns.setdefault(
-            (step and step.checkpoint_id, message.id or id(message)), Turn()
+            (step and step.checkpoint_id, message.id or id(message)), RunTurn()
         )
 
     def _convert_tool(self, declared: Declared) -> "SessionTool":

@@ -29,6 +29,19 @@ class Recent(OrderedDict[Hashable, Value]):
             self.popitem(last=False)
 
 
+class RunTurn(Turn):
+    """A turn in a framework that drops all of it, finished calls too, when its run is cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.taken: list[CallHandle] = []
+
+    def put_back(self) -> None:
+        for handle in self.taken:
+            handle.put_back()
+        self.taken.clear()
+
+
 class Declared(NamedTuple):
     """A tool, with the portable name and the schema that the model sees."""
 
@@ -47,7 +60,7 @@ class Relay(Generic[Native]):
             )
         self.session = session
         # Runs may share a bridge, so each turn is filed under whatever its framework knows it by.
-        self.turns = Recent[Turn]()
+        self.turns = Recent[RunTurn]()
         self._convert = convert
         self._natives: dict[Tool[Any, Any, Any], Native] = {}
         self._reporters: dict[str, Reporter] = {}  # By call id. Subscribed while there are any.
@@ -68,20 +81,27 @@ class Relay(Generic[Native]):
             return replace(call, approved=await approve(call))
         return call
 
-    async def reply(self, handle: CallHandle, report: Reporter | None = None) -> ToolResult:
-        """Wait for the reply, and report progress meanwhile. A cancel acts as in `call`."""
+    async def reply(
+        self, handle: CallHandle, turn: RunTurn | None, report: Reporter | None = None
+    ) -> ToolResult:
+        """Wait for the reply, and report progress meanwhile. A cancel acts as in `call_all`."""
         if report is not None:
             if not self._reporters:
                 self._unsubscribe = self.session.subscribe(self._route)
             self._reporters[handle.call_id] = report
         try:
-            return await handle.reply()
+            result = await handle.reply()
         except asyncio.CancelledError:
+            if turn is not None:
+                turn.put_back()
             handle.interrupt()
             raise
         finally:
             if self._reporters.pop(handle.call_id, None) and not self._reporters:
                 self._unsubscribe()
+        if turn is not None:
+            turn.taken.append(handle)
+        return result
 
     def take_updates(self, call_ids: Callable[[], Container[str | None]]) -> list[ToolResult]:
         """Take the late results for a history, given the way to find the ids of its calls."""

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from toolrt import Session
 from toolrt._extras import requires_extra
-from toolrt.bridges._langchain_history import call_ids, with_answers
+from toolrt.bridges._langchain_history import call_ids, unheard, with_answers
 from toolrt.bridges._langchain_tool import GraphRelay, SessionTool
 from toolrt.providers import openai_chat
 
@@ -45,7 +45,7 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
 
     async def abefore_model(self, state: AgentState[Any], runtime: object) -> dict[str, Any] | None:
         messages = state["messages"]
-        updates = self._relay.take_updates(lambda: call_ids(messages))
+        updates = unheard(self._relay.take_updates(lambda: call_ids(messages)), messages)
         return {"messages": openai_chat.render(updates, calls=[])} if updates else None
 
     async def awrap_model_call(

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from toolrt import Session, ToolCall, ToolResult, Turn
+from toolrt import Session, ToolCall, ToolResult
 from toolrt._extras import requires_extra
-from toolrt.bridges._relay import Declared, Relay
+from toolrt.bridges._relay import Declared, Relay, RunTurn
 from toolrt.providers import Texts, openai_responses
 
 with requires_extra("openai-agents"):
@@ -63,7 +63,7 @@ def _relay_for(session: Session[Any]) -> Relay[FunctionTool]:
             cut_off = ctx.tool_call is not None and ctx.tool_call.status == "incomplete"
             call = ToolCall(name, arguments, call_id, cut_off, approved)
             turn = relay.turns.get(id(ctx.usage))
-            return _output(await relay.reply(session.submit(call, turn=turn)))
+            return _output(await relay.reply(session.submit(call, turn=turn), turn))
 
         return FunctionTool(
             name,
@@ -81,7 +81,7 @@ def _relay_for(session: Session[Any]) -> Relay[FunctionTool]:
 
 def _begin_turn(relay: Relay[FunctionTool], run: RunContextWrapper[Any]) -> None:
     # A run has no id, but it shares its `usage` with its calls.
-    relay.turns[id(run.usage)] = Turn()
+    relay.turns[id(run.usage)] = RunTurn()
 
 
 def _output(result: ToolResult) -> object:

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from toolrt import CallProgress, Session, Status, ToolCall, ToolResult, Turn, portable_name
+from toolrt import CallProgress, Session, Status, ToolCall, ToolResult, portable_name
 from toolrt._extras import requires_extra
-from toolrt.bridges._relay import Declared, Relay, text_of
+from toolrt.bridges._relay import Declared, Relay, RunTurn, text_of
 
 with requires_extra("pydantic-ai"):
     from pydantic_ai import RunContext
@@ -68,7 +68,7 @@ class SessionToolset(AbstractToolset[Any]):
         return self._id
 
     async def for_run_step(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
-        self._relay.turns[ctx.run_id] = Turn()
+        self._relay.turns[ctx.run_id] = RunTurn()
         if ctx.pending_messages is not None:
             ctx.enqueue(*map(_update, self._relay.take_updates(lambda: _call_ids(ctx))))
         return self
@@ -96,7 +96,7 @@ class SessionToolset(AbstractToolset[Any]):
         call_id, approved = ctx.tool_call_id, ctx.tool_call_approved or None
         call = ToolCall(name, arguments, call_id, _was_cut_off(ctx), approved)
         turn = self._relay.turns.get(ctx.run_id)
-        result = await self._relay.reply(self._relay.session.submit(call, turn=turn), report)
+        result = await self._relay.reply(self._relay.session.submit(call, turn=turn), turn, report)
         if not result.is_error:
             return _content(result)
         if isinstance(result.exception, ModelRetry | ToolFailed | ApprovalRequired | CallDeferred):
