@@ -16,12 +16,13 @@ Replying is apart from ending: a RUNNING call that has a reply is in the backgro
 from __future__ import annotations
 
 import asyncio
+from contextlib import contextmanager
 from contextvars import Context
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable, Iterator
 
     from toolrt._coordination import CallClaim
     from toolrt._define.tool import Tool
@@ -132,6 +133,17 @@ class Call:
             return True
         ancestors = self.parent.lineage() if self.parent and self.parent_id else ()
         return any(ancestor.reply is not None for ancestor in ancestors)
+
+    @contextmanager
+    def awaiting(self, others: Iterable[Call]) -> Iterator[None]:
+        """Note that the body waits for these, so that none of them comes to wait for it in turn."""
+        awaited = self.awaited = self.awaited or set()
+        added = set(others) - awaited
+        awaited |= added
+        try:
+            yield
+        finally:
+            awaited -= added
 
     def next_result(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
         """Give a future that resolves when the call next has a result."""

@@ -1,5 +1,7 @@
 """Which calls are stopped when the host cancels an id, or a caller gives up."""
 
+from contextlib import nullcontext
+
 from toolrt._call import Call
 from toolrt._errors import NotCancellableError
 from toolrt._results.result import Status
@@ -29,9 +31,8 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
         if engine.scheduler.waits_for(call, lineage):  # Its end cannot come before the caller's.
             stopped = True
             continue
-        if caller is not None:
-            caller.awaited = {call, *(caller.awaited or ())}
-        stopped |= (await call.until_concluded()).status in _STOPPED
+        with caller.awaiting([call]) if caller else nullcontext():
+            stopped |= (await call.until_concluded()).status in _STOPPED
     for call in unstoppable:
         why = "has committed" if call.tool._plan.cancellable else "is not CANCELLABLE"
         raise NotCancellableError(f"Call {call_id!r} to {call.name!r} has started and {why}.")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from toolrt import _log
@@ -120,13 +120,12 @@ async def await_close(
     pending = calls()
     lineage = set() if caller is None else caller.lineage()
     free = [call for call in pending if not engine.scheduler.waits_for(call, lineage)]
-    if caller is not None:  # So that none of them comes to wait for the caller in turn.
-        caller.awaited = {*free, *(caller.awaited or ())}
-    if caller is not None and len(free) == len(pending) and not engine.runner.in_hook():
-        await wait_out(done)
-    for call in free:
-        while not call.concluded:
-            await wait_out(call.next_result(engine.runner.loop))
+    with caller.awaiting(free) if caller else nullcontext():
+        if len(free) == len(pending) and not engine.runner.in_hook():
+            await wait_out(done)
+        for call in free:
+            while not call.concluded:
+                await wait_out(call.next_result(engine.runner.loop))
 
 
 def _is_left(call: Call, closer: Opener) -> bool:

@@ -7,7 +7,8 @@ from typing import Any, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
-from toolrt._admission import admit, would_need_approval
+from toolrt._admission.admit import admit
+from toolrt._admission.approval import would_need_approval
 from toolrt._call import Call
 from toolrt._catalog.catalog import Ready
 from toolrt._catalog.toolset import Toolset

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 from asyncio import _get_running_loop
 from contextlib import suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from toolrt import _log
+from toolrt._admission.approval import asks_for_approval
+from toolrt._admission.ids import new_call_id
+from toolrt._admission.keys import keys_of
 from toolrt._arguments import InvalidArguments, as_text
-from toolrt._call import RUNNING, Call, Key
+from toolrt._call import RUNNING, Call
 from toolrt._request import Arguments, ToolCall
 from toolrt._results.result import Status, ToolResult
 from toolrt._run.context import RunContext
@@ -22,19 +23,6 @@ if TYPE_CHECKING:
     from toolrt._schedule.scheduler import Refusal
     from toolrt._schedule.turn import Turn
     from toolrt._session.opener import Opener
-
-_serials = itertools.count(1)
-_id_prefix = ""
-
-
-def _choose_id_prefix() -> None:
-    global _id_prefix
-    _id_prefix = f"toolrt_{os.urandom(6).hex()}_"
-
-
-_choose_id_prefix()
-if hasattr(os, "register_at_fork"):  # Equal ids from two workers would pass for redeliveries.
-    os.register_at_fork(after_in_child=_choose_id_prefix)
 
 
 def admit(
@@ -62,7 +50,7 @@ def admit(
     if tool is not None and tool.enabled is not None and not opener.offers(tool):
         tool = None
     if not call_id:
-        call_id = f"{_id_prefix}{next(_serials)}"
+        call_id = new_call_id()
     elif type(call_id) is not str:
         call_id = str(call_id)
     conversation = opener.conversation
@@ -125,12 +113,12 @@ def _schedule(
 
     if approved is False:
         return engine.outcomes.say(call, Status.DENIED, "denied")
-    if tool.needs_approval and not approved and _asks_for_approval(tool, args):
+    if tool.needs_approval and not approved and asks_for_approval(tool, args):
         return engine.outcomes.say(call, Status.NEEDS_APPROVAL, "needs_approval")
 
     lane = memo = None
     if tool.on_duplicate != "allow" or tool.remember:
-        lane, memo = _keys(call)
+        lane, memo = keys_of(call)
     call.cancellable = plan.cancellable
     call.limit = tool.max_concurrency or (None if plan.is_async else engine.settings.max_threads)
     if engine.settings.max_concurrency and getattr(tool.execute, "manages_calls", False):
@@ -162,43 +150,6 @@ def _schedule(
     if remote is not None:
         remote.claim(call, lane, memo, confirmed)
     return None
-
-
-def would_need_approval(opener: Opener, name: str, arguments: Arguments) -> bool:
-    tool = opener.catalog.by_name.get(name)
-    if tool is None or not tool.needs_approval or not opener.offers(tool):
-        return False
-    try:
-        text = as_text(arguments, opener.engine.settings.max_argument_bytes)
-        if tool.on_duplicate == "confirm":
-            text, _ = tool._plan.split_confirmation(text)
-        return _asks_for_approval(tool, tool._plan.validate(text))
-    except Exception:  # The call itself will be refused, and will say why.
-        return False
-
-
-def _asks_for_approval(tool: Tool[Any, Any, Any], args: Any) -> bool:
-    rule = tool.needs_approval
-    return rule if isinstance(rule, bool) else bool(rule(args))
-
-
-def _keys(call: Call) -> tuple[Key | None, Key | None]:
-    """Give the key under which the call has duplicates, and the one that remembers it."""
-    tool, plan = call.tool, call.tool._plan
-    session = call.opener.conversation.key
-    tenant = session[0]
-    sharers: tuple[str | None, ...] = session
-    if tool.duplicate_within == "global":
-        sharers = ()
-    elif tool.duplicate_within == "tenant" and tenant is not None:
-        sharers = (tenant,)
-    key = plan.key(call.args)
-    lane = None if tool.on_duplicate == "allow" else (sharers, tool.name, key)
-    if not tool.remember:
-        return lane, None
-    if tool.duplicate_key == "name":
-        key = plan.fingerprint(call.args)
-    return lane, (sharers or (tenant,), tool.name, key)  # A result never crosses tenants.
 
 
 def _unpack(
