@@ -33,8 +33,7 @@ def waits_for(
             if waiter.barrier is not None:
                 yield from waiter.barrier.turn.ahead_of(waiter.barrier)
             if waiter.queued and waiter.lane is not None and waiter not in passed:
-                lane = iter(lanes[waiter.lane])
-                for ahead in cursors.setdefault(waiter.lane, lane) if whole_lanes else lane:
+                for ahead in cursors.setdefault(waiter.lane, iter(lanes[waiter.lane])):
                     passed.add(ahead)
                     yield ahead
                     if ahead is waiter or not whole_lanes:
