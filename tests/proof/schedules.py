@@ -415,6 +415,8 @@ def main(argv=None):
         for counts, failures in (pool.map if args.jobs > 1 else map)(run, batches):
             statuses += counts
             failed |= failures
+            for seed in failures:  # At once, as a long run may be cut short.
+                print(f"Schedule {seed} failed", file=sys.stderr)
     seconds = time.perf_counter() - began
     for seed in list(failed)[: args.show]:
         print(explain(seed, failed[seed]), end="\n\n")

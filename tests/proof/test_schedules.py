@@ -28,6 +28,7 @@ def test_a_schedule_always_runs_the_same_way():
 def test_the_command_reports_and_shrinks_a_failure(monkeypatch, capsys):
     monkeypatch.setattr("toolrt.Session.take_updates", lambda self: [])
     assert schedules.main(["--count", "20", "--jobs", "1", "--show", "1"]) == 1
-    report = capsys.readouterr().out
+    report, notices = capsys.readouterr()
+    assert notices.count(" failed\n") > 1
     assert "Promise 2: Nobody received" in report
     assert 1 <= report.count("Call(") <= 4

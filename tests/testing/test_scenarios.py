@@ -12,10 +12,10 @@ from uuid import UUID
 import pytest
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NaiveDatetime
 from typing_extensions import TypedDict
 
-from toolrt import Toolset, testing, tool
+from toolrt import ToolCall, Toolset, testing, tool
 from toolrt.testing import Call, CallAll, Scenario, scenarios, simulate
 from toolrt.testing._schemas import from_parameters
 
@@ -87,6 +87,8 @@ TYPES = [
     Annotated[Cat | Dog, Field(discriminator="kind")],
     *(Colour, Literal[1, "a"], int | None, float, str, bytes, UUID),
     *(date, datetime, time, timedelta),
+    *(Decimal, Decimal | None, Annotated[Decimal, Field(gt=0, max_digits=5, decimal_places=2)]),
+    *(Annotated[Decimal, Field(ge=5000)], Annotated[Decimal, Field(gt=0, lt=0.1)]),
     *(tuple[int, str], set[int], dict[str, Point], dict[Colour, int], Page, Tree),
 ]
 SCHEMAS = [
@@ -114,10 +116,40 @@ def test_arguments_from_a_schema_are_valid(subject):
     assert len(trace.runs()) == len(calls) > 1
 
 
-def test_a_type_that_is_narrower_than_its_schema_gets_both_kinds_of_arguments():
-    subject = taking(Decimal)
-    calls = [Call(subject.name, arguments) for arguments in sample(from_parameters(subject), 20)]
-    assert {r.status for r in simulate(Scenario([subject], calls)).results()} == {"ok", "invalid"}
+def test_a_nested_model_is_worked_out_once_and_not_on_each_draw(monkeypatch):
+    strategy = from_parameters(taking(list[Cat | Point]))
+    monkeypatch.setattr("hypothesis_jsonschema._from_schema.merged", None)
+    assert any(arguments["value"] for arguments in sample(strategy, 20))
+
+
+def test_a_tool_that_would_never_run_needs_a_strategy():
+    subject = taking(NaiveDatetime)
+    with pytest.raises(ValueError, match=r"(?s)never run.*should not have timezone"):
+        scenarios([subject])
+    own = {subject.name: st.fixed_dictionaries({"value": st.datetimes()})}
+    assert any(simulate(each).runs() for each in sample(scenarios([subject], arguments=own), 10))
+
+
+def test_making_the_strategy_runs_no_body():
+    ran = []
+    scenarios({"work": tool(description="Work.", execute=lambda args, ctx: ran.append(args))})
+    assert not ran
+
+
+@settings(max_examples=5)
+@given(st.data())
+def test_scenarios_can_be_made_inside_a_test(data):
+    assert data.draw(scenarios([book])).steps
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [{"find": tool(description="Find.", execute=lambda a, c: None)}, [book.replace(name="a.b")]],
+)
+def test_tools_that_have_no_variable_paste_back(tools):
+    for scenario in sample(scenarios(tools), 5):
+        timeline = simulate(scenario).timeline
+        assert simulate(eval(timeline, vars(testing) | {"tools": tools})).timeline == timeline
 
 
 def test_scenarios_hold_every_kind_of_step_and_many_repeats():
@@ -213,6 +245,14 @@ def test_a_failing_test_shows_the_timeline():
         (lambda: scenarios([book], sessions=0), "at least 1"),
         (lambda: scenarios([book], max_steps=0), "at least 1"),
         (lambda: scenarios([Toolset([book])]), "Of a toolset"),
+        (lambda: scenarios(book), "a list or a mapping"),
+        (lambda: scenarios([print]), "Wrap it in tool"),
+        (lambda: scenarios([book], arguments=st.none()), "one strategy"),
+        (lambda: scenarios([book], arguments={"book": {"seat": st.text()}}), "one strategy"),
+        (lambda: scenarios([book], sessions={"ann": None}), "labels to options"),
+        (lambda: Call(book), "a tool's name"),
+        (lambda: Call("book", via="send"), "via must be"),
+        (lambda: CallAll([ToolCall("book")]), "list of Call steps"),
         (lambda: scenarios({"other": book}), "one name"),
         (lambda: Scenario([book], [Call("book", session="s2")]), "needs a session"),
         (lambda: Scenario([book], ["book"]), "A step is"),

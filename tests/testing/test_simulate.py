@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from pydantic import BaseModel, field_validator
 
-from toolrt import RunContext, ToolFlag, control_tools, tool
+from toolrt import RunContext, ToolError, ToolFlag, control_tools, tool
 from toolrt.testing import (
     Call,
     Cancel,
@@ -66,6 +66,48 @@ def test_bodies_that_follow_each_other_in_one_instant_do_not_overlap():
     assert play([queued], *[Call("nap", {"seconds": 0})] * 3).max_overlap() == 1
     assert play([nap], *[Call("nap", {"seconds": 0})] * 3).max_overlap() == 3
     assert play([nap]).max_overlap() == 0
+
+
+@pytest.mark.parametrize(("policy", "most"), [("allow", 3), ("queue", 1)])
+def test_plain_bodies_that_never_sleep_can_overlap(policy, most):
+    work = made_of(lambda args, ctx: None, on_duplicate=policy)
+    assert play([work], *[Call("work")] * 3).max_overlap() == most
+
+
+def test_generated_ids_do_not_change_the_timeline():
+    steps = Call("nap"), Wait(601), Call("nap")
+    first, second = (play([nap.replace(remember=60)], *steps).timeline for _ in range(2))
+    assert first == second
+    assert "call 2 is ok, reused from call 1" in first
+
+
+def test_a_plain_body_may_raise_stop_iteration():
+    trace = play([made_of(lambda args, ctx: next(iter([])))], Call("work"))
+    assert trace.results()[0].status == "error"
+
+
+def test_a_key_function_may_crash():
+    keyed = nap.replace(
+        on_duplicate="queue", duplicate_key=lambda args: str(1 / args["seconds"]), remember=60
+    )
+    trace = play([keyed], Call("nap", {"seconds": 1}), Wait(2), Call("nap", {"seconds": 0}))
+    assert [result.status for result in trace.results()] == ["ok", "error"]
+
+
+def raising(error):
+    async def work(args, ctx):
+        raise error
+
+    return play([made_of(work)], Call("work", id="a"))
+
+
+def test_a_crash_can_fail_the_test_but_a_tool_error_cannot():
+    raising(ToolError("Taken.")).assert_no_crashes()
+    raising(ExceptionGroup("", [ToolError("Taken.")])).assert_no_crashes()
+    crash = AssertionError("sold twice")
+    with pytest.raises(AssertionError, match=r"'a' \('work'\) crashed: .*sold twice") as failure:
+        raising(crash).assert_no_crashes()
+    assert failure.value.__cause__ is crash
 
 
 def test_the_timeline_puts_each_event_between_its_steps():

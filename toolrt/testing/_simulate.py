@@ -45,6 +45,8 @@ def simulate(
     trace = Host(scenario, listeners, patience, options).run()
     if hypothesis.currently_in_test_context():
         hypothesis.note(trace.timeline)
+        for result in trace.results():
+            hypothesis.event(f"{result.name} is {result.status}")
     return trace
 
 

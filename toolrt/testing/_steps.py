@@ -5,13 +5,14 @@ from __future__ import annotations
 import keyword
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from toolrt import Tool
 
 AnyTool: TypeAlias = Tool[Any, Any, Any]
 Tools: TypeAlias = Iterable[AnyTool] | Mapping[str, AnyTool]
 Sessions: TypeAlias = int | Mapping[str, Mapping[str, Any]]
+Via: TypeAlias = Literal["call", "submit", "reply", "result"]
 
 FIRST = "s1"
 
@@ -49,7 +50,13 @@ class Call(InSession):
     id: str | None = None
     incomplete: bool = False
     approved: bool | None = None
-    via: Literal["call", "submit", "reply", "result"] = "call"
+    via: Via = "call"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"A Call takes a tool's name, not {self.name!r}")
+        if self.via not in get_args(Via):
+            raise ValueError(f"via must be one of {get_args(Via)}, not {self.via!r}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +64,10 @@ class CallAll(InSession):
     """Send one model turn. Their own `session` and `via` are not used."""
 
     calls: Sequence[Call]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.calls, Sequence) or not all(isinstance(c, Call) for c in self.calls):
+            raise TypeError(f"CallAll takes a list of Call steps, not {self.calls!r}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,6 +139,7 @@ class Scenario:
 
     def __init__(self, tools: Tools, steps: Iterable[Step], *, sessions: Sessions = 1) -> None:
         self.tools = named(tools)
+        self._keyed = isinstance(tools, Mapping)
         self.steps = list(steps)
         self.sessions = labelled(sessions)
         for step in self.steps:
@@ -137,7 +149,9 @@ class Scenario:
                 raise ValueError(f"{step!r} needs a session among {list(self.sessions)}")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Scenario) and vars(self) == vars(other)
+        if not isinstance(other, Scenario):
+            return NotImplemented
+        return (self.tools, self.steps, self.sessions) == (other.tools, other.steps, other.sessions)
 
     def __repr__(self) -> str:
         return self._around(f"{step!r}," for step in self.steps)
@@ -149,20 +163,25 @@ class Scenario:
             printer.text(line)
 
     def _around(self, lines: Iterable[str]) -> str:
-        tools = ", ".join(_variable(tool.name) for tool in self.tools)
+        names = [tool.name for tool in self.tools]
+        by_name = not self._keyed and all(map(_is_variable, names))
+        tools = f"[{', '.join(names)}]" if by_name else "tools"
         counted = self.sessions == labelled(len(self.sessions))
         sessions = len(self.sessions) if counted else self.sessions
         end = "])" if sessions == 1 else f"], sessions={sessions!r})"
-        return "\n".join([f"Scenario([{tools}], [", *(f"    {line}" for line in lines), end])
+        return "\n".join([f"Scenario({tools}, [", *(f"    {line}" for line in lines), end])
 
 
 def named(tools: Tools) -> list[AnyTool]:
     """List the tools, giving each anonymous one its key."""
+    if not isinstance(tools, Iterable):
+        raise TypeError(f"A scenario takes a list or a mapping of tools, not {tools!r}")
     pairs = tools.items() if isinstance(tools, Mapping) else [(None, tool) for tool in tools]
     listed = []
     for key, tool in pairs:
         if not isinstance(tool, Tool):
-            raise TypeError(f"A scenario takes tools, not {tool!r}. Of a toolset, pass its tools.")
+            remedy = "Wrap it in tool()" if callable(tool) else "Of a toolset, pass its tools"
+            raise TypeError(f"A scenario takes tools, not {tool!r}. {remedy}.")
         if not (tool.name or key) or (tool.name and key and tool.name != key):
             raise ValueError(f"Give {tool!r} one name: its own, or its key in a mapping.")
         listed.append(tool.replace(name=key) if key and not tool.name else tool)
@@ -172,10 +191,11 @@ def named(tools: Tools) -> list[AnyTool]:
 def labelled(sessions: Sessions) -> dict[str, Mapping[str, Any]]:
     if isinstance(sessions, int):
         sessions = {f"s{number + 1}": {} for number in range(sessions)}
-    if not isinstance(sessions, Mapping) or not sessions:
+    options = sessions.values() if isinstance(sessions, Mapping) else ()
+    if not options or not all(isinstance(each, Mapping) for each in options):
         raise ValueError("sessions must be at least 1, or a mapping from labels to options")
     return dict(sessions)
 
 
-def _variable(name: str) -> str:
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"tools[{name!r}]"
+def _is_variable(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name)

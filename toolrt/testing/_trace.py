@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from toolrt import ToolResult
+from toolrt import Status, ToolError, ToolResult
 from toolrt._log import printable
 from toolrt.testing._promises import broken_promises
 from toolrt.testing._records import NEVER, Log, Moment, Run
@@ -28,6 +28,18 @@ class Trace:
         if broken := sorted(set(broken_promises(self._log))):
             faults = "\n".join(f"Promise {number}: {printable(text)}" for number, text in broken)
             raise AssertionError(f"{faults}\n\n{self.timeline}")
+
+    def assert_no_crashes(self) -> None:
+        """Raise `AssertionError` if a call failed with anything but a `ToolError`.
+
+        The runtime masks such a failure, even that of an `assert` in a fake, and so keeps its
+        promises.
+        """
+        __tracebackhide__ = True
+        for result in self.results():
+            if result.status is Status.ERROR and not _is_meant(result.exception):
+                crash = f"{result.call_id!r} ({result.name!r}) crashed: {result.exception!r}"
+                raise AssertionError(f"{printable(crash)}\n\n{self.timeline}") from result.exception
 
     def runs(self, name: str | None = None) -> list[Run]:
         """The executions of every body, or of one tool's, in the order that they began."""
@@ -81,8 +93,15 @@ class Trace:
                 yield f"{step!r},"
 
     def _events(self) -> Iterator[tuple[Moment, str]]:
-        for call in self._log.calls:
-            who = call.id
+        calls = self._log.calls
+        # A generated id differs from run to run.
+        numbered = {
+            call.id: f"call {number}"
+            for number, call in enumerate(calls, 1)
+            if not call.delivery.request.call_id
+        }
+        for call in calls:
+            who = numbered.get(call.id, call.id)
             if len(self.scenario.sessions) > 1:
                 who += f" in {call.opening.conversation[1]}"
             for run in call.runs:
@@ -94,7 +113,8 @@ class Trace:
             yield call.committed, f"{who} commits"
             yield call.backgrounded, f"{who} goes to the background"
             for final in call.finals:
-                reused = f", reused from {final.reused_from}" if final.reused_from else ""
+                source = final.reused_from
+                reused = f", reused from {numbered.get(source, source)}" if source else ""
                 yield call.finished, f"{who} is {final.status}{reused}"
 
     def _check_name(self, name: str | None) -> None:
@@ -102,3 +122,9 @@ class Trace:
         names = [tool.name for tool in self.scenario.tools]
         if name is not None and name not in names:
             raise ValueError(f"The scenario has no tool named {name!r}. It has {names}.")
+
+
+def _is_meant(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_meant, error.exceptions))
+    return isinstance(error, ToolError)

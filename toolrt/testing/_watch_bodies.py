@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -71,6 +72,7 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
     def on_thread(args: Any, ctx: Any) -> Any:
         run, watched = begin(args, ctx)
         try:
+            time.sleep(0)  # Threads that are sent off together overlap, however quick they are.
             output = execute(args, watched)
         except BaseException as error:
             _end(run, watched, None, error)

@@ -94,7 +94,10 @@ def same_key(one: CallRecord, other: CallRecord, key: Any) -> bool | None:
         return None
     if key == "args":
         return alike(one.arguments, other.arguments)
-    return bool(key(one.arguments) == key(other.arguments))
+    try:
+        return bool(key(one.arguments) == key(other.arguments))
+    except Exception:  # The runtime answers such a call with an error.
+        return None
 
 
 def duplicates(one: CallRecord, other: CallRecord) -> bool | None:

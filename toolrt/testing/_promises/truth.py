@@ -49,7 +49,10 @@ def _lie(facts: Facts, call: CallRecord) -> str | None:
     if not (span.cancel_requested and _only_cancels(span.exception)):
         # A thread cannot know of a stop that is asked for as it ends.
         late = final.status in STOPPED and _only_cancels(span.exception) and not span.interrupted
-        told = final.status is Status.ERROR and final.exception is span.exception
+        reported = final.exception
+        if isinstance(span.exception, StopIteration):  # Python wraps one that leaves a coroutine.
+            reported = reported and reported.__cause__
+        told = final.status is Status.ERROR and reported is span.exception
         return None if told or late else f"its body raised {span.exception!r}"
     if final.status not in STOPPED:
         return "its body was stopped"
