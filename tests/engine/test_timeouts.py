@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import time
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -141,6 +142,22 @@ async def test_a_cancel_that_passed_as_the_body_s_own_is_repeated_after_the_grac
 
     async with Runtime([body]) as rt:
         assert ((await rt.call("body")).status, now()) == ("cancelled", 5)
+
+
+@virtual
+async def test_cancel_after_cancel_may_pass_as_the_body_s_own():
+    @tool(flags=CANCELLABLE, timeout=2)
+    async def body():
+        for _ in range(2):
+            with suppress(asyncio.CancelledError), anyio.move_on_after(1):
+                try:
+                    await asyncio.sleep(100)
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await asyncio.sleep(3)
+
+    async with Runtime([body]) as rt:
+        assert ((await rt.submit("body").result()).status, now()) == ("ok", 8)
 
 
 @virtual
