@@ -118,6 +118,10 @@ class CallClaim:
     def barred(self) -> bool:
         return self._call.barrier is not None
 
+    def ancestors(self) -> list[CallClaim]:
+        parent = self._call.parent
+        return [call.claim for call in parent.lineage() if call.claim] if parent else []
+
     def run(self, fence: int | None) -> None:
         if self._call.state is WAITING and not self._granted:
             self._granted = True
@@ -146,6 +150,8 @@ class CallClaim:
 
     def follow(self) -> None:
         self.following = True
+        if self.result is not None and self._call.stop is not None:
+            self.result = self._unknown()
         self.unlink()
 
     def relay(self, result: ToolResult) -> None:

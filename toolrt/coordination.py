@@ -4,7 +4,7 @@
 Everything here happens on the runtime's event loop.
 """
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypeAlias
 
 from toolrt._call import Key
@@ -58,6 +58,9 @@ class Claim(Protocol):
     def barred(self) -> bool:
         """It waits for a sequential call in its turn."""
 
+    def ancestors(self) -> Iterable["Claim"]:
+        """The claims of the running calls that made this one, directly or not."""
+
     def run(self, fence: int | None) -> None:
         """Let the body start, as soon as this worker's limits allow."""
 
@@ -70,7 +73,10 @@ class Claim(Protocol):
         """Answer with an earlier call's result."""
 
     def follow(self) -> None:
-        """Mark the call as a redelivery of another worker's. Its results come through `relay`."""
+        """Mark the call as a redelivery of another worker's. Its results come through `relay`.
+
+        If it has been withdrawn already, its `result` now says that the outcome is unknown.
+        """
 
     def relay(self, result: ToolResult) -> None:
         """Pass on the original's reply, or its final result."""

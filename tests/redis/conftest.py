@@ -8,6 +8,11 @@ from tests.redis.servers import CLUSTER, PROGRAM, Server, connect
 from toolrt.redis import RedisCoordinator
 
 
+def pytest_asyncio_loop_factories(item):
+    """Worker processes run their own loops, so another loop here would only repeat the test."""
+    return {"asyncio": asyncio.new_event_loop} if item.path.name == "test_processes.py" else None
+
+
 @pytest.fixture(scope="package")
 def shared_server():
     if PROGRAM is None:

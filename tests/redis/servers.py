@@ -108,7 +108,8 @@ class Server:
 
         def read(node, key):
             kind = node.type(key)
-            return node.pttl(key), node.zrange(key, 0, -1) if kind == "zset" else node.get(key)
+            # A record may have gone, and come back, since it was listed.
+            return node.pttl(key), node.get(key) if kind == "string" else node.zrange(key, 0, -1)
 
         nodes = self.on_each(lambda node: {key: read(node, key) for key in node.keys(f"{prefix}*")})
         return {key: value for node in nodes for key, value in node.items()}

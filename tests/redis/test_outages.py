@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from tests.probe import CANCELLABLE, Probe, statuses
+from tests.probe import CANCELLABLE, Probe, settle, statuses
 from toolrt import CancelUnknownError, control_tools, tool
+from toolrt.redis._link import Link
 
 
 @pytest.fixture
@@ -28,6 +29,7 @@ async def test_it_fails_closed_and_recovers(start, server, entries, fault, caplo
     rt = await start(probe.tool, tool(lambda: 1, name="plain"), *control_tools)
     probe.finish(0, 1, 2)
     await once_back(rt, "job", {"n": 0})
+    caplog.clear()  # A busy machine may have been slow to connect.
     getattr(server, fault)()
     refused = rt.submit("job", {"n": 1})
     assert (await rt.call("plain")).status == "ok"
@@ -75,7 +77,7 @@ async def test_an_outage_loses_no_result_and_it_is_remembered_afterwards(
 
 
 async def test_a_long_outage_costs_the_lease(start, server, settings, entries, caplog):
-    settings.update(lease=2, timeout=1.5)
+    settings.update(lease=3, timeout=1.5)
     soft, hard = Probe("soft", flags=CANCELLABLE), Probe("hard", on_duplicate="queue")
     a, b = await start(soft.tool, hard.tool), await start(hard.tool)
     stopped, kept = a.submit("soft", {"n": 1}), a.submit("hard", {"n": 1}, call_id="c")
@@ -97,12 +99,12 @@ async def test_a_long_outage_costs_the_lease(start, server, settings, entries, c
 
 
 async def test_renewal_keeps_a_key_for_longer_than_the_lease(start, settings):
-    settings.update(lease=1.5, timeout=30)
+    settings.update(lease=3, timeout=30)
     probe = Probe(on_duplicate="reject", flags=CANCELLABLE)
     a, b = await start(probe.tool), await start(probe.tool)
     handle = a.submit("job", {"n": 1})
     await probe.started(1)
-    await asyncio.sleep(2)  # Redis's clock cannot be moved.
+    await asyncio.sleep(3.2)  # Redis's clock cannot be moved.
     assert (await b.call("job", {"n": 2})).status == "rejected"
     probe.finish(1)
     assert await statuses(handle) == ["ok"]
@@ -167,3 +169,72 @@ async def test_a_close_answers_a_cancel_that_still_waits(start, settings):
         await cancel
     probe.finish(1)
     assert await statuses(handle) == ["cancelled"]
+
+
+async def test_a_revived_entry_does_not_hide_the_holder_behind_it(start, server, prefix, settings):
+    settings["timeout"] = 30
+    probe = Probe(on_duplicate="queue")
+    a, b = await start(probe.tool), await start(probe.tool)
+    first = a.submit("job", {"n": 0})
+    await probe.started(0)
+    (key,) = [key for key in server.dump(prefix) if ":key:" in key]
+    lost = server.on_each(lambda node: node.keys(key) and node.zrange(key, 0, -1, withscores=True))
+    probe.finish(0, 2)
+    await first.reply()
+    holder = b.submit("job", {"n": 1})
+    await probe.started(1)
+    server.on_each(lambda node: node.keys(key) and node.zadd(key, dict(max(lost))))
+    behind = a.submit("job", {"n": 2})
+    for _ in range(3):
+        await a.cancel("a round trip")
+    probe.finish(1)
+    assert await statuses(holder, behind) == ["ok", "ok"]
+    assert probe.peak == 1
+
+
+async def test_a_call_does_not_start_before_its_id_is_on_record(
+    start, server, prefix, settings, monkeypatch
+):
+    settings["timeout"] = 30
+    real_sync = Link.sync
+
+    async def after_the_bodies(*arguments):
+        await settle()
+        return await real_sync(*arguments)
+
+    monkeypatch.setattr(Link, "sync", after_the_bodies)
+    old, new = Probe("old", flags=CANCELLABLE), Probe("new", on_duplicate="reject")
+    on_record = []
+
+    async def look(ctx, args, run):
+        on_record.append(any(":id:" in key for key in server.dump(prefix)))
+        return await run(args)
+
+    rt = await start(old.tool, new.tool, middleware=[look])
+    lost = rt.submit("old", {"n": 1}, call_id="c")
+    await old.started(1)
+    for _ in range(5):  # Until the subscription has come up, and has had the record read again.
+        await rt.cancel("a round trip")
+    server.on_each(lambda node: [node.delete(key) for key in node.keys(f"{prefix}*:id:*")])
+    new.finish(1)
+    assert await statuses(rt.submit("new", {"n": 1}, call_id="c"), lost) == ["ok", "cancelled"]
+    assert on_record == [True, True]
+
+
+async def test_a_user_who_may_not_publish_only_waits_longer(start, server, settings, entries):
+    settings.update(lease=4, timeout=30)
+    probe = Probe(on_duplicate="queue")
+    server.ask("ACL", "SETUSER", "default", "resetchannels")  # As Redis 7 makes a new user.
+    try:
+        a, b = await start(probe.tool), await start(probe.tool)
+        first = a.submit("job", {"n": 1})
+        await probe.started(1)
+        second = b.submit("job", {"n": 2})
+        await entries("key", 2)
+        server.ask("CONFIG", "RESETSTAT")
+        probe.finish(1, 2)
+        assert await statuses(first, second) == ["ok", "ok"]
+        stats = server.ask("INFO", "commandstats")
+        assert not any(node.get("cmdstat_evalsha", {}).get("failed_calls") for node in stats)
+    finally:
+        server.ask("ACL", "SETUSER", "default", "allchannels")

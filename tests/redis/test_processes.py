@@ -128,7 +128,7 @@ async def test_ten_thousand_racing_calls(hire, log, entries):
 
 
 async def test_a_killed_worker(hire, log, entries):
-    a, b, c, d = await hire(lease=3)
+    a, b, c, d = await hire(lease=5)
     for name in "queue", "replace", "reject":
         a.call(name, f"dead-{name}", FOR_EVER)
     await log.started("dead-queue", "dead-replace", "dead-reject")

@@ -9,7 +9,8 @@ import redis
 from tests.probe import CANCELLABLE, Probe, statuses
 from tests.redis.servers import CLUSTER, connect
 from toolrt import File, Runtime, ToolCall, tool
-from toolrt.redis import RedisCoordinator, _format
+from toolrt.redis import RedisCoordinator, _format, _shard
+from toolrt.redis._link import Link
 
 
 def scripts_run(server):
@@ -71,12 +72,13 @@ async def test_a_remembered_result_expires_and_a_repeat_does_not_extend_it(
     assert server.dump(prefix)[key][0] <= 20_000
 
 
-async def test_a_huge_result_is_remembered_by_its_content(start, monkeypatch):
+async def test_a_huge_result_is_remembered_by_its_content(start, monkeypatch, caplog):
     monkeypatch.setattr(_format, "MAX_RESULT_BYTES", 1000)
     scan = tool(lambda: ["scanned", File(b"x" * 1000, "image/png")], name="scan", remember=60)
     first = await (await start(scan)).call("scan")
     again = await (await start(scan)).call("scan")
     assert (again.reused_from, again.content, again.parts) == (first.call_id, first.content, ())
+    assert "tool='scan'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -143,6 +145,64 @@ async def test_a_turn_shares_its_round_trips(start, server):
     await rt.call_all(ToolCall("job", {"n": n}) for n in range(100))
     assert len(probe.starts) == 100
     assert scripts_run(server) - before <= 5
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The size of each request, and of its answer."""
+    sizes, real_sync = [], Link.sync
+
+    async def measured(link, keys, request):
+        answer = await real_sync(link, keys, request)
+        sizes.append((len(request), len(answer)))
+        return answer
+
+    monkeypatch.setattr(Link, "sync", measured)
+    return sizes
+
+
+async def test_calls_under_one_id_do_not_each_read_all_the_others(start, traffic):
+    probe = Probe(flags=CANCELLABLE)
+    rt = await start(probe.tool)
+    handles = [rt.submit("job", {"n": n}, call_id="0") for n in range(100)]
+    await probe.started(*range(100))
+    traffic.clear()
+    for n, handle in enumerate(handles):
+        probe.finish(n)
+        assert await statuses(handle) == ["ok"]
+    assert max(map(max, traffic)) < 1000
+
+
+async def test_large_results_are_spread_over_requests(start, traffic, monkeypatch):
+    monkeypatch.setattr(_shard, "_MAX_BATCH_BYTES", 100_000)
+    barrier = asyncio.Barrier(20)
+
+    @tool(remember=60)
+    async def scan(page: int):
+        await barrier.wait()
+        return "x" * 50_000
+
+    calls = [ToolCall("scan", {"page": page}) for page in range(20)]
+    await (await start(scan)).call_all(calls)
+    assert max(request for request, _ in traffic) < 250_000
+    assert all(reply.reused_from for reply in await (await start(scan)).call_all(calls))
+
+
+def endless():
+    loop = []
+    loop.append(loop)
+    return loop
+
+
+@pytest.mark.parametrize(
+    "make", [object, endless, lambda: float("nan"), lambda: "\ud800\0", lambda: 10**5000]
+)
+async def test_an_output_that_json_cannot_hold_is_remembered_by_its_content(start, make):
+    odd = tool(lambda: make(), name="odd", on_duplicate="queue", remember=60)
+    async with asyncio.timeout(20):
+        first = await (await start(odd)).call("odd")
+        again = await (await start(odd)).call("odd")
+    assert (again.status, again.reused_from, again.content) == ("ok", first.call_id, first.content)
 
 
 async def test_a_worker_keeps_nothing_once_its_calls_have_ended(runtime_options):

@@ -4,14 +4,14 @@ import asyncio
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from toolrt.coordination import Claim, Spawn
+from toolrt.coordination import Claim, Key, Spawn
 from toolrt.redis._format import digest
 from toolrt.redis._lane import Lane
 from toolrt.redis._ledger import Ledger
@@ -113,12 +113,12 @@ class RedisCoordinator:
         )
         party.ledger.arrive(party)
         if (key := claim.key or claim.memo) is not None:
-            name = digest(key)
-            # With its ledger if it can be, so that one request takes both.
-            shard = self._shard(conversation if len(key[0]) == 2 else name)
+            lane = self._lane(key, conversation)
             if claim.memo is not None:
-                party.memo = f"{shard.prefix}memo:{digest(claim.memo)}"
-            shard.record(Lane, f"key:{name}").arrive(party)
+                party.memo = f"{lane.shard.prefix}memo:{digest(claim.memo)}"
+            if claim.policy == "queue":
+                party.ancestors = list(self._queue_holders(claim.ancestors()))
+            lane.arrive(party)
         return party.changed
 
     async def cancel(self, tenant: str | None, session_id: str | None, call_id: str) -> bool:
@@ -133,6 +133,18 @@ class RedisCoordinator:
         if canceller.error is not None:
             raise canceller.error
         return canceller.stopped
+
+    def _queue_holders(self, claims: Iterable[Claim]) -> Iterator[Party]:
+        for claim in claims:
+            if claim.policy == "queue" and claim.key is not None:
+                lane = self._lane(claim.key, digest(claim.tenant, claim.session_id))
+                yield from itertools.islice((p for p in lane.seats if p.claim is claim), 1)
+
+    def _lane(self, key: Key, conversation: str) -> Lane:
+        name = digest(key)
+        # With its ledger if it can be, so that one request takes both.
+        shard = self._shard(conversation if len(key[0]) == 2 else name)
+        return shard.record(Lane, f"key:{name}")
 
     def _ledger(self, conversation: str, call_id: str) -> Ledger:
         return self._shard(conversation).record(Ledger, f"id:{digest(conversation, call_id)}")

@@ -10,6 +10,7 @@ from toolrt import Status, ToolResult, _log
 VERSION = 1
 MAX_RESULT_BYTES = 16 << 20
 UNREADABLE = "unreadable"
+_MISREAD = ValueError, KeyError, TypeError
 
 # ASCII throughout, because Lua's JSON refuses the lone surrogates that a model can send.
 _encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
@@ -42,6 +43,10 @@ class Entry(NamedTuple):
     cancellable: bool = True
     committed: bool = False
 
+    @property
+    def name(self) -> str:
+        return f"{self.worker}:{self.serial}"
+
     def stored(self) -> "Entry":
         """Give the entry with its `text` brought up to date."""
         # sync.lua finds the worker at the very start.
@@ -54,7 +59,7 @@ class Entry(NamedTuple):
         try:
             fields = _versioned(text)
             return cls(ticket, text, fields["worker"], *fields["entry"])
-        except (ValueError, KeyError, TypeError) as error:
+        except _MISREAD as error:
             _log.error("a record in Redis cannot be read", error)
             return cls(ticket, text, "", 0, UNREADABLE, cancellable=False)
 
@@ -83,9 +88,22 @@ class Note(NamedTuple):
             fields = _versioned(text)
             status = fields["status"] and Status(fields["status"])
             return cls(status, tuple(map(ToolResult.from_json, fields["results"])))
-        except (ValueError, KeyError, TypeError) as error:
+        except _MISREAD as error:
             _log.error("a record in Redis cannot be read", error)
             return cls()
+
+
+def store_waits(names: set[str]) -> str:
+    return _encode({"version": VERSION, "waits": sorted(names)})
+
+
+def read_waits(text: str | None) -> set[str]:
+    """Parse the calls that a holder waits for. If missing or unreadable, there are none."""
+    try:
+        return set() if text is None else set(_versioned(text)["waits"])
+    except _MISREAD as error:
+        _log.error("a record in Redis cannot be read", error)
+        return set()
 
 
 def store_result(result: ToolResult) -> str:
@@ -93,7 +111,7 @@ def store_result(result: ToolResult) -> str:
     text = result.to_json()
     if len(text) <= MAX_RESULT_BYTES:
         return text
-    _log.warning("result stored without output or parts", name=result.name, size=len(text))
+    _log.warning("result stored without output or parts", tool=result.name, size=len(text))
     return replace(result, output=None, parts=()).to_json()
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from toolrt import Status, ToolResult, _log
 from toolrt.coordination import Verdict, decide
+from toolrt.redis._cycles import Cycles
 from toolrt.redis._format import UNREADABLE, Entry, store_result
 from toolrt.redis._members import Party
 from toolrt.redis._record import Batch, Change, Reading, Record
@@ -40,9 +41,21 @@ class Lane(Record[Party]):
         self._leaving: list[Party] = []
         self._window: list[Party] = []  # The arrivals that the last request read for.
         self._replacing = False  # Only `replace` needs more than the oldest entry.
+        self.cycles: Cycles | None = None  # Only once nested calls are involved.
+
+    @property
+    def weight(self) -> int:
+        return sum(len(party.stored) for party in chain(self._ended, self._leaving))
+
+    def watch_cycles(self) -> Cycles:
+        if self.cycles is None:
+            self.cycles = Cycles(self)
+        return self.cycles
 
     def arrive(self, party: Party) -> None:
         party.lane = self
+        if party.ancestors:
+            self.watch_cycles().arrive(party)
         self._arriving[party] = None
         self._replacing |= party.claim.policy == "replace"
         if party.ledger.shard is self.shard:  # Else not before `consider`.
@@ -56,6 +69,13 @@ class Lane(Record[Party]):
     def depart(self, party: Party) -> None:
         self._arriving.pop(party, None)
         self._waiting.pop(party, None)
+        if self.cycles is not None:
+            self.cycles.depart(party)
+        result = party.claim.result
+        # Not a reused result, or repeats would keep one alive for ever.
+        if party.memo and result and result.status is Status.OK:  # noqa: SIM102
+            if result.reused_from is None and party in self.seats:
+                party.stored = store_result(result)
         if party not in self.seats and party not in self.proposed:
             party.lane = None
         elif self._arriving and not decide(party.claim.policy, [party.claim], False)[0].admits:
@@ -89,9 +109,8 @@ class Lane(Record[Party]):
             del self._ended[party]
             self._leaving.append(party)
             self.withdraw(self.unseat(party))
-        for party in self._leaving:
-            if memo := self._memo_of(party, batch):
-                change.setdefault("set", []).append(memo)
+        if self._leaving:
+            self._remember(batch, change)
 
         self._window = []
         for party in islice(self._arriving, _WINDOW):
@@ -103,17 +122,15 @@ class Lane(Record[Party]):
                 self.values[party.memo] = None
         if self._window:
             self._propose(batch, change)
+        if self.cycles is not None:
+            self.cycles.plan(batch, change)
 
-    def _memo_of(self, party: Party, batch: Batch) -> tuple[int, str, int] | None:
-        result = party.claim.result
-        if party.memo is None or result is None or result.status is not Status.OK:
-            return None
-        if result.reused_from is not None:  # Or repeats would keep a result alive for ever.
-            return None
-        life = min(party.claim.remember, _MAX_REMEMBER) - (self.shard.loop.time() - party.ended)
-        return (
-            (batch.slot(party.memo), store_result(result), ceil(life * 1000)) if life > 0 else None
-        )
+    def _remember(self, batch: Batch, change: Change) -> None:
+        now = self.shard.loop.time()
+        for memo, party in {p.memo: p for p in self._leaving if p.memo and p.stored}.items():
+            life = ceil((min(party.claim.remember, _MAX_REMEMBER) - (now - party.ended)) * 1000)
+            if life > 0:
+                change.setdefault("set", []).append((batch.slot(memo), party.stored, life))
 
     def _propose(self, batch: Batch, change: Change) -> None:
         """Add the leading arrivals that would be admitted, on the conditions that this assumes."""
@@ -137,7 +154,7 @@ class Lane(Record[Party]):
 
     def _absorb(self, reading: Reading, added: Mapping[Party, Entry]) -> None:
         for party in self._leaving:
-            party.lane = None
+            party.lane, party.stored = None, ""
             party.ledger.touch()
         self._leaving = []
         for party in added:
@@ -146,12 +163,16 @@ class Lane(Record[Party]):
                 self._waiting[party] = None
 
     def _react(self) -> None:
+        if self._stale:  # We read a leftover of our own, which may hide the holder behind it.
+            return
         if self._replacing:
             self._make_way()
         if self._arriving:
             self._turn_away()
         if self._waiting:
             self._advance()
+        if self.cycles is not None and self.entries:
+            self.cycles.react(self.entries[0])
         first = next(iter(self._arriving), None)
         if first is not None and first.original and self._may_join(first):
             self.touch()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from toolrt import NotCancellableError, Status, ToolResult
 from toolrt.coordination import Verdict
-from toolrt.redis._format import UNREADABLE, Entry, Note, digest
+from toolrt.redis._format import Entry, Note
 from toolrt.redis._members import Canceller, Party
 from toolrt.redis._record import Batch, Change, Reading, Record
 
@@ -33,9 +33,10 @@ class Ledger(Record[Party | Canceller]):
         self._leaving: list[Party] = []  # Those of them that the last request takes out.
         self._telling: dict[Party, int] = {}  # The `told` that the last request makes true.
         self._others: list[Entry] = []  # The other workers' entries.
+        self._firsts: dict[str, Entry] = {}  # Those of them that are the first of their request.
 
     def arrive(self, member: Party | Canceller) -> None:
-        about = ("call", digest(member.claim.request)) if isinstance(member, Party) else ("cancel",)
+        about = ("call", member.request) if isinstance(member, Party) else ("cancel",)
         self._arriving[member] = Entry(0, "", self.shard.worker, member.serial, *about).stored()
         self.touch()
 
@@ -71,6 +72,7 @@ class Ledger(Record[Party | Canceller]):
         return bool(self._arriving or self._ended)
 
     def _plan(self, batch: Batch, change: Change) -> None:
+        change["shared"] = True
         self.proposed = {m: entry for m, entry in self._arriving.items() if m not in self.seats}
         # Never before the lane, or a redelivery would find neither the call nor its result.
         self._leaving = [
@@ -92,12 +94,16 @@ class Ledger(Record[Party | Canceller]):
 
     def _absorb(self, reading: Reading, added: Mapping[Party | Canceller, Entry]) -> None:
         self._others = [entry for entry in self.entries if entry.worker != self.shard.worker]
+        self._firsts = self._find_firsts() if self._others else {}
         for party, ticket in self._telling.items():
             party.told = ticket
         if reading.get("left", True):
             for party in self._leaving:
                 self._ended.pop(party, None)
-                self.unseat(party)
+                seat = self.unseat(party)
+                # If it was withdrawn before it was judged, it may yet have been a redelivery.
+                if not party.original and self._ahead(party.request, seat):
+                    party.claim.follow()
         else:
             self._leaving = []
         for member in added:
@@ -121,27 +127,30 @@ class Ledger(Record[Party | Canceller]):
         if self._arriving or self._untold() or any(party.lane is None for party in self._ended):
             self.touch()
 
+    def _find_firsts(self) -> dict[str, Entry]:
+        firsts = {
+            entry.subject: entry for entry in reversed(self.entries) if entry.kind != "cancel"
+        }
+        return {s: entry for s, entry in firsts.items() if entry.worker != self.shard.worker}
+
+    def _ahead(self, request: str, seat: Entry | None) -> Entry | None:
+        """The other worker's call that made a request first, if that was before the seat."""
+        first = self._firsts.get(request)
+        return first if first and (seat is None or first.ticket < seat.ticket) else None
+
     def _judge(self, member: Party | Canceller) -> None:
         seat = self.seats[member]
-        ahead = [entry for entry in self._others if entry.ticket < seat.ticket]
-        unreadable = any(entry.kind == UNREADABLE for entry in ahead)
-        originals: dict[str, Entry] = {}
-        if ahead:
-            for entry in self.entries:
-                if entry.kind == "call" and entry.ticket < seat.ticket:
-                    originals.setdefault(entry.subject, entry)
-            originals = {s: entry for s, entry in originals.items() if entry.worker != seat.worker}
-
+        unreadable = self._ahead("", seat) is not None  # Only such an entry has no subject.
         if isinstance(member, Canceller):
-            member.targets = list(originals.values())
+            member.targets = [e for s in self._firsts if s and (e := self._ahead(s, seat))]
             self._cancellers[member] = None
             if unreadable:
                 member.doubt()
             self._report(member)
         elif unreadable:
             member.claim.refuse(Verdict.OVERLOADED)
-        elif seat.subject in originals:
-            self._originals[member] = originals[seat.subject]
+        elif original := self._ahead(member.request, seat):
+            self._originals[member] = original
             member.claim.follow()
             if member.lane is not None:
                 member.lane.depart(member)
@@ -211,7 +220,7 @@ class Ledger(Record[Party | Canceller]):
         return Note(None if final is None else final.status, results).stored()
 
     def _note_key(self, entry: Entry) -> str:
-        return f"{self.key}:{entry.worker}:{entry.serial}"
+        return f"{self.key}:{entry.name}"
 
     def _note_of(self, entry: Entry) -> Note:
         return Note.read(self.values.get(self._note_key(entry)))

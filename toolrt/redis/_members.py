@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from toolrt import CancelUnknownError
 from toolrt.coordination import Claim, Verdict
-from toolrt.redis._format import Entry
+from toolrt.redis._format import Entry, digest
 
 if TYPE_CHECKING:
     from toolrt.redis._lane import Lane
@@ -26,9 +26,12 @@ class Party:
         self.claim = claim
         self.serial = serial
         self.conversation = conversation
+        self.request = digest(claim.request)
         self.ledger = ledger
         self.lane: Lane | None = None  # Until it has left, or has waited too long to.
         self.memo: str | None = None  # The key of its remembered result.
+        self.stored = ""  # What to put there, once it has ended well.
+        self.ancestors: list[Party] = []  # Those that hold a queue, if this call may wait in one.
         self.original = False  # Known not to be a redelivery.
         self.ended = 0.0  # When, on the loop's clock.
         self.told = 0  # The ticket of the newest redelivery that has been left its reply.

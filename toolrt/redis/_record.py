@@ -37,6 +37,7 @@ class Change(TypedDict, total=False):
     put: list[tuple[str, str]]  # Entries that have their tickets already.
     set: list[tuple[int, str, int]]  # Other keys, with their values and milliseconds to live.
     limit: int  # Read no more entries than this.
+    shared: bool  # Read entries only if another worker is in the record.
     leave: list[str]
     leave_if: str  # A version.
     get: list[int]
@@ -90,6 +91,11 @@ class Record(ABC, Generic[M]):
     @property
     def idle(self) -> bool:
         return not (self.seats or self.proposed or self._stale or self._busy())
+
+    @property
+    def weight(self) -> int:
+        """The bytes of results that its next request may carry."""
+        return 0
 
     def touch(self) -> None:
         self.shard.schedule(self)

@@ -19,6 +19,7 @@ from toolrt.redis._members import STEPS_TO_TIMEOUT
 from toolrt.redis._record import CHECK_EVERY, HURRY_AT, Batch, Change, Reading, Record
 
 _MAX_BATCH = 256  # Records in a request. Redis serves nobody else while the script runs.
+_MAX_BATCH_BYTES = 4 << 20  # A request too large to be answered in time would fail on every retry.
 
 R = TypeVar("R", bound=Record[Any])
 
@@ -137,10 +138,12 @@ class Shard:
     def _take_touched(self) -> list[Record[Any]]:
         """Give the next batch, ledgers first: a lane's conditions refer to them."""
         records: list[Record[Any]] = []
-        while self._touched and len(records) < _MAX_BATCH:
+        weight = 0
+        while self._touched and len(records) < _MAX_BATCH and weight < _MAX_BATCH_BYTES:
             record, _ = self._touched.popitem(last=False)
             if not self._drop_if_idle(record):
                 records.append(record)
+                weight += record.weight
         return sorted(records, key=lambda record: type(record) is Lane)
 
     def _drop_if_idle(self, record: Record[Any]) -> bool:

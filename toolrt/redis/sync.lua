@@ -92,6 +92,7 @@ local function apply(index, change)
 
   if change.anchor then
     out.lost = not leases[me] or redis.call('ZCOUNT', key, change.anchor, change.anchor) == 0
+    alone[index] = alone[index] and not out.lost -- Nothing is added here, so nothing may rely on it.
   end
   for _, entry in ipairs(change.remove or NONE) do
     freed = redis.call('ZREM', key, entry) == 1 or freed
@@ -107,7 +108,8 @@ local function apply(index, change)
     wrote = true
   end
 
-  local entries = exists and live_entries(key, leases, change.limit or '-1') or NONE
+  local worth_reading = exists and not (change.shared and alone[index])
+  local entries = worth_reading and live_entries(key, leases, change.limit or '-1') or NONE
   if change.leave then
     out.left = unchanged(entries, change.leave_if)
     if out.left then
@@ -165,7 +167,7 @@ local function apply(index, change)
     if worker ~= me then
       out.expiry = math.min(out.expiry or math.huge, expiry - now)
       if worker == head or (not change.limit and (wrote or freed)) then
-        redis.call('PUBLISH', batch.channel .. worker, key)
+        redis.pcall('PUBLISH', batch.channel .. worker, key) -- An ACL may forbid it.
       end
     end
   end
