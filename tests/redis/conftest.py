@@ -6,6 +6,7 @@ import pytest
 
 from tests.redis.servers import CLUSTER, PROGRAM, Server, connect
 from toolrt.redis import RedisCoordinator
+from toolrt.redis._link import Link
 
 
 def pytest_asyncio_loop_factories(item):
@@ -52,6 +53,12 @@ async def runtime_options(server, prefix, settings):
     yield options
     for client in clients:
         await client.aclose()
+
+
+@pytest.fixture
+def unsubscribed(monkeypatch):
+    """A subscription has every record read again, at a moment that a test cannot choose."""
+    monkeypatch.setattr(Link, "listen", lambda *_: asyncio.Event().wait())
 
 
 @pytest.fixture

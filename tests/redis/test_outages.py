@@ -192,6 +192,7 @@ async def test_a_revived_entry_does_not_hide_the_holder_behind_it(start, server,
     assert probe.peak == 1
 
 
+@pytest.mark.usefixtures("unsubscribed")
 async def test_a_call_does_not_start_before_its_id_is_on_record(
     start, server, prefix, settings, monkeypatch
 ):
@@ -213,8 +214,6 @@ async def test_a_call_does_not_start_before_its_id_is_on_record(
     rt = await start(old.tool, new.tool, middleware=[look])
     lost = rt.submit("old", {"n": 1}, call_id="c")
     await old.started(1)
-    for _ in range(5):  # Until the subscription has come up, and has had the record read again.
-        await rt.cancel("a round trip")
     server.on_each(lambda node: [node.delete(key) for key in node.keys(f"{prefix}*:id:*")])
     new.finish(1)
     assert await statuses(rt.submit("new", {"n": 1}, call_id="c"), lost) == ["ok", "cancelled"]

@@ -120,13 +120,14 @@ async def test_plain_tools_never_touch_redis(start, server):
 @pytest.mark.parametrize("policy", ["allow", "reject", "replace", "confirm", "queue"])
 @pytest.mark.parametrize("remember", [0, 60])
 @pytest.mark.parametrize("within", ["session", "global"])
+@pytest.mark.usefixtures("unsubscribed")
 async def test_one_round_trip_admits_and_one_releases(start, server, policy, remember, within):
     probe = Probe(
         on_duplicate=policy, flags=CANCELLABLE, remember=remember, duplicate_within=within
     )
     rt = await start(probe.tool)
     probe.finish(0)
-    for _ in range(3):  # Connect, subscribe and load the script.
+    for _ in range(3):  # Connect, and load the script.
         await rt.call("job", {"n": 0})
     before = scripts_run(server)
     handle = rt.submit("job", {"n": 1})
@@ -137,6 +138,7 @@ async def test_one_round_trip_admits_and_one_releases(start, server, policy, rem
     assert scripts_run(server) - before in ((2, 4) if CLUSTER and within == "global" else (2,))
 
 
+@pytest.mark.usefixtures("unsubscribed")
 async def test_a_turn_shares_its_round_trips(start, server):
     probe = Probe(on_duplicate="reject", duplicate_key="args")
     rt = await start(probe.tool)
