@@ -44,11 +44,12 @@ def test_a_call_behind_a_barrier_waits_for_nothing_else_behind_it():
 
 
 def test_the_search_ends_although_the_waits_form_a_circle():
-    pair, limited = Pair(), request("b", policy="allow", limit=2)
-    pair.admit(request("a"), limited, request("stranger"))
+    pair = Pair()
+    single, limited = request("a", policy="allow", limit=1), request("b", policy="allow", limit=2)
+    pair.admit(single, limited, request("stranger"))
     a, b, stranger = (running(pair, name) for name in ("a", "b", "stranger"))
     pair.admit(request("x", sequential=True), limited, parent=a)
-    pair.admit(request("a"), parent=b)
+    pair.admit(single, parent=b)
     pair.admit(limited)  # Now a's child waits for b too, but this one will free a slot.
     assert pair.scheduler.waits_for(a, {b})
     assert pair.scheduler.waits_for(b, {a})
