@@ -100,7 +100,7 @@ class Call:
         self.scope: OneShotScope | None = None
         self.timers: dict[str, asyncio.TimerHandle] | None = None
         self.on_thread = False
-        self.returned = False  # The body has returned, and only middleware is left.
+        self.returned = False  # The body has returned, but the call has not ended yet.
 
         # Mailbox
         self.reply: ToolResult | None = None

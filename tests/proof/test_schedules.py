@@ -13,6 +13,20 @@ def test_the_promises_hold_under_seeded_schedules(first):
     assert statuses.keys() == set(Status) - {Status.RUNNING}
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(8303, id="a thread returns just as it is abandoned"),
+        pytest.param(163413, id="a forced close stops middleware after a swallowed cancel"),
+        pytest.param(715794, id="a listener interrupts on the first update"),
+    ],
+)
+def test_the_promises_hold_in_rare_schedules(seed):
+    statuses, failed = schedules.run([seed])
+    assert statuses
+    assert not failed, schedules.explain(seed, failed[seed])
+
+
 @settings(max_examples=200)
 @given(st.data())
 def test_the_promises_hold_when_hypothesis_chooses(data):

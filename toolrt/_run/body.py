@@ -54,7 +54,10 @@ async def on_thread(call: Call, args: Any, ctx: RunContext[Any] | None) -> Any:
 
     def work() -> None:
         try:
-            outcome.append((call.tool._plan.invoke(args, ctx), None))
+            output = call.tool._plan.invoke(args, ctx)
+            # Noted here, as a forced close may give up on the call before its task wakes.
+            call.returned = not inspect.isawaitable(output)
+            outcome.append((output, None))
         except BaseException as error:
             outcome.append((None, error))
 

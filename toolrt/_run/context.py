@@ -120,10 +120,10 @@ class RunContext(Generic[UserData]):
         engine = call.opener.engine
         if call.state is RUNNING and not call.concluded:
             update = engine.outcomes.returned(call, value)
-            self.progress(update.content)
             if call.opener.background and call.stop is None:
                 engine.answer(call, engine.outcomes.running(call, update))
-                engine.carry_out()
+            self.progress(update.content)  # Second, so that a listener finds it in the background.
+            engine.carry_out()
         await asyncio.sleep(0)
 
     def _soon(self, callback: Callable[[], object]) -> None:

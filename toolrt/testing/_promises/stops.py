@@ -111,6 +111,10 @@ def _cleanup(facts: Facts, call: CallRecord, causes: list[Cause]) -> Iterator[Fa
     if call.spans and causes:
         asked = min(cause.at.time for cause in causes)
         for earlier, time in enumerate(call.spans[0].cancels):
+            # Once the body has returned, a forced close stops only its middleware.
+            returned = any(run.returned and run.ended.time <= time for run in call.runs)
+            if returned and facts.forced_at(call) <= time + SLACK:
+                continue
             if time < asked + earlier * facts.grace - SLACK:
                 yield 3, f"{call} was cancelled again during its cleanup, within the grace."
 
