@@ -24,11 +24,16 @@ _NUMBER = re.compile(r"\s*[-+]?[\d.]+(?:[eE][-+]?\d+)?\s*")
 
 
 def compile_validator(
-    core: CoreSchema, *, is_signature: bool, faults: Literal["all", "few", "none"]
+    core: CoreSchema,
+    *,
+    is_signature: bool,
+    faults: Literal["all", "few", "none"],
+    unknown_keys: Literal["forbid", "ignore"] = "forbid",
 ) -> Callable[[str], Any]:
     """Give a function from JSON text to arguments, which raises pydantic's `ValidationError`.
 
     `faults` is how much that error tells. Each fault in it holds its own copy of the input.
+    `unknown_keys` applies to a signature.
     """
 
     def tighten(node: Any, exact: bool, in_union: bool = False) -> Any:
@@ -58,7 +63,7 @@ def compile_validator(
             node["custom_error_type"] = "union"
             node["custom_error_message"] = "Input matches none of the alternatives"
         if signature is not None and node.get("cls") is signature:
-            node["extra_behavior"] = "forbid"
+            node["extra_behavior"] = unknown_keys
         if exact and (guard := _guard(node)):
             return _guarded(node, guard, keep_json=in_union or node.get("strict", False))
         return node

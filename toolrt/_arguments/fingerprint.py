@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
-from hashlib import blake2b
 from pathlib import PurePath
 from re import Pattern
 from types import BuiltinFunctionType, FunctionType
@@ -30,7 +29,11 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def digest(text: str) -> str:
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=DIGEST_LENGTH // 2).hexdigest()
+    import hashlib  # It loads OpenSSL, which most programs can start without.
+
+    return hashlib.blake2b(
+        text.encode(errors="surrogatepass"), digest_size=DIGEST_LENGTH // 2
+    ).hexdigest()
 
 
 def fingerprint(args: object) -> str:

@@ -34,7 +34,10 @@ def with_shortcut(
             return validate
         fields[name] = field
     without_defaults: Any = {**core, "fields": fields}
-    check = compile_validator(without_defaults, is_signature=True, faults="few")
+    # An unknown key shows in the count of colons too, which is cheaper than pydantic's search.
+    check = compile_validator(
+        without_defaults, is_signature=True, faults="few", unknown_keys="ignore"
+    )
 
     def validate_flat(text: str) -> Any:
         if len(text) <= max_length:

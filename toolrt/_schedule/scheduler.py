@@ -165,8 +165,7 @@ class Scheduler:
         return waits_for(call, others, self._lanes, self._slots, bool(self._barred))
 
     def _advance(self, call: Call) -> None:
-        unlimited = call.limit is None and self._slots.limit is None
-        if unlimited or self._slots.acquire(call):
+        if (call.limit is None and self._slots.limit is None) or self._slots.acquire(call):
             self._grant(call)
 
     def _grant(self, call: Call) -> None:
