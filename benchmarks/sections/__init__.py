@@ -2,6 +2,7 @@
 
 TITLES = {
     "dispatch": "Dispatch",
+    "layers": "Where a dispatch's time goes",
     "latency": "Latency when idle",
     "load": "Latency under load",
     "scale": "Many calls in flight",
