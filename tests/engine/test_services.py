@@ -31,7 +31,7 @@ async def test_an_async_listener_keeps_its_context_though_its_task_is_cancelled_
     who, heard = contextvars.ContextVar("who"), []
 
     async def listener(event):
-        heard.append((who.get(), asyncio.current_task().get_name()))
+        heard.append((who.get(), asyncio.current_task()))
 
     rt = await start()
     who.set("subscriber")
@@ -42,7 +42,7 @@ async def test_an_async_listener_keeps_its_context_though_its_task_is_cancelled_
     for task in asyncio.all_tasks() - before if cancelled else ():
         task.cancel()
     await settle()
-    assert heard == [("subscriber", "toolrt listener")]
+    assert [(who, task.get_name()) for who, task in heard] == [("subscriber", "toolrt listener")]
 
 
 async def test_a_coordinator_s_job_that_fails_is_logged_and_harms_nothing(start, caplog):
