@@ -176,3 +176,20 @@ async def test_the_oldest_remembered_results_make_way(cap):
     async with Runtime([tool(work, remember=1000)], **cap) as rt:
         replies = [await rt.call("work", {"seconds": n}) for n in (1, 2, 3, 3, 2, 1)]
     assert [reply.reused_from is not None for reply in replies] == [0, 0, 0, 1, 1, 0]
+
+
+@virtual
+async def test_a_thread_that_returns_just_as_it_is_abandoned_is_ok():
+    async with Runtime([tool(lambda: time.sleep(8), name="charge")]) as rt:
+        handle = rt.submit("charge")
+        await asyncio.sleep(3)
+        await rt.aclose(timeout=0)
+    assert ((await handle.result()).status, now()) == ("ok", 8)
+
+
+@virtual
+async def test_the_coroutine_that_a_plain_function_gives_can_be_cancelled():
+    waiting = tool(lambda: asyncio.sleep(100), name="wait", flags=CANCELLABLE, timeout=10)
+    async with Runtime([waiting]) as rt:
+        reply = await rt.call("wait")
+        assert (reply.status, reply.final, now()) == ("timed_out", True, 10)
