@@ -26,7 +26,7 @@ LAYERS = [
     {"_delivery"},
     {"_engine"},
     {"coordination"},
-    {"_coordination"},
+    {"_remote"},
     {"_admission"},
     {"_session"},
     {"_control_tools"},

@@ -24,8 +24,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
-    from toolrt._coordination import CallClaim
     from toolrt._define.tool import Tool
+    from toolrt._remote.claim import CallClaim
     from toolrt._results.result import Status, ToolResult
     from toolrt._run.scope import OneShotScope
     from toolrt._schedule.slots import Gate

@@ -21,8 +21,8 @@ from toolrt._schedule.memory import Memory
 from toolrt._schedule.scheduler import START, STOP, Scheduler
 
 if TYPE_CHECKING:
-    from toolrt._coordination import Remote
     from toolrt._delivery.conversation import Conversation
+    from toolrt._remote.remote import Remote
     from toolrt._session.opener import Opener
     from toolrt._settings import Settings
 

@@ -20,7 +20,7 @@ from toolrt._session.session import Session, Tools, UserData
 from toolrt._settings import Instrument, Settings, check_count
 
 if TYPE_CHECKING:
-    from toolrt._coordination import Coordinator
+    from toolrt.coordination import Coordinator
 
 _INHERIT: Any = object()
 _DEFAULT_MESSAGES = Messages()
@@ -85,7 +85,7 @@ class Runtime(Session[UserData]):
         )
         engine = Engine(settings)
         if coordinator is not None:
-            from toolrt._coordination import Remote
+            from toolrt._remote.remote import Remote
 
             engine.remote = Remote(engine, coordinator)
         self._catalog = Catalog(engine, tools, engine.calls)

@@ -1,4 +1,4 @@
-"""The engine's side of `toolrt.coordination`.
+"""A call as its coordinator sees it.
 
 A coordinated call is admitted as WAITING with one hold and no lane. The coordinator applies the
 policy, and lifts the hold.
@@ -8,61 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from toolrt import _log
 from toolrt._arguments import identity
 from toolrt._call import ENDED, RUNNING, WAITING, Call, Key
-from toolrt._errors import CancelUnknownError
 from toolrt._names import portable_name
 from toolrt._results.result import Status, ToolResult
 from toolrt._run.outcomes import about
-from toolrt.coordination import Coordinator, Verdict, decide
-
-if TYPE_CHECKING:
-    from toolrt._engine import Engine
-    from toolrt._session.opener import Opener
-
-__all__ = ["CallClaim", "Coordinator", "Remote"]
+from toolrt.coordination import Verdict, decide
 
 _WAITS = (Verdict.WAIT, Verdict.REPLACE)
-
-
-class Remote:
-    """What the engine calls when it has a coordinator."""
-
-    def __init__(self, engine: Engine, coordinator: Coordinator) -> None:
-        self._engine = engine
-        self._coordinator = coordinator
-        self._started = False
-        self._newest: dict[Key, CallClaim] = {}  # The end of each key's chain of claims.
-
-    async def start(self) -> None:
-        await self._coordinator.start(self._engine.runner.serve)
-        self._started = True
-
-    async def aclose(self) -> None:
-        if self._started:
-            self._started = False
-            await self._coordinator.aclose()
-
-    def claim(self, call: Call, lane: Key | None, memo: Key | None, confirmed: bool) -> None:
-        claim = call.claim = CallClaim(call, lane, memo, confirmed, self._newest)
-        if claim.would_deadlock():
-            claim.unlink()
-            call.claim = None
-            self._engine.end(call, self._engine.outcomes.refused(call, Verdict.DEADLOCK))
-        else:
-            claim.changed = self._coordinator.claim(claim)
-
-    async def cancel(self, opener: Opener, call_id: str, found: bool) -> bool:
-        """Cancel the id's calls on other workers. `found` says that this worker had one too."""
-        try:
-            return await self._coordinator.cancel(*opener.conversation.key, call_id)
-        except CancelUnknownError:
-            if not found:
-                raise
-            return False  # This worker has acknowledged, so its own answer stands.
 
 
 class CallClaim:

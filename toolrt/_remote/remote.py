@@ -1,0 +1,51 @@
+"""Hands calls and cancels to the coordinator."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from toolrt._call import Call, Key
+from toolrt._errors import CancelUnknownError
+from toolrt._remote.claim import CallClaim
+from toolrt.coordination import Coordinator, Verdict
+
+if TYPE_CHECKING:
+    from toolrt._engine import Engine
+    from toolrt._session.opener import Opener
+
+
+class Remote:
+    """What the engine calls when it has a coordinator."""
+
+    def __init__(self, engine: Engine, coordinator: Coordinator) -> None:
+        self._engine = engine
+        self._coordinator = coordinator
+        self._started = False
+        self._newest: dict[Key, CallClaim] = {}  # The end of each key's chain of claims.
+
+    async def start(self) -> None:
+        await self._coordinator.start(self._engine.runner.serve)
+        self._started = True
+
+    async def aclose(self) -> None:
+        if self._started:
+            self._started = False
+            await self._coordinator.aclose()
+
+    def claim(self, call: Call, lane: Key | None, memo: Key | None, confirmed: bool) -> None:
+        claim = call.claim = CallClaim(call, lane, memo, confirmed, self._newest)
+        if claim.would_deadlock():
+            claim.unlink()
+            call.claim = None
+            self._engine.end(call, self._engine.outcomes.refused(call, Verdict.DEADLOCK))
+        else:
+            claim.changed = self._coordinator.claim(claim)
+
+    async def cancel(self, opener: Opener, call_id: str, found: bool) -> bool:
+        """Cancel the id's calls on other workers. `found` says that this worker had one too."""
+        try:
+            return await self._coordinator.cancel(*opener.conversation.key, call_id)
+        except CancelUnknownError:
+            if not found:
+                raise
+            return False  # This worker has acknowledged, so its own answer stands.
