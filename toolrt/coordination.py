@@ -81,6 +81,12 @@ class Claim(Protocol):
     def relay(self, result: ToolResult) -> None:
         """Pass on the original's reply, or its final result."""
 
+    def share(self, shared: bool) -> None:
+        """Say whether a redelivery on another worker waits for the call.
+
+        While one does, the call outlives a caller that gives up and a session that closes.
+        """
+
     def stop(self, reason: Status) -> bool:
         """Withdraw the call or cancel its body. False if it has to be left to finish."""
 

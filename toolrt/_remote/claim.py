@@ -47,8 +47,10 @@ class CallClaim:
         self.following = False
         self._call = call
         self._engine = call.opener.engine
-        self._granted = False
-        self._released = False
+        self._granted = False  # The coordinator has let it run.
+        self._released = False  # Its result has been let through to its caller.
+        self._shared = False  # A redelivery on another worker waits for it.
+        self._spared = False  # It would have been cancelled, had it not been shared.
         # This worker's claims on one key are chained, oldest first, to find deadlocks.
         self._newest = newest
         self._before: CallClaim | None = None
@@ -116,6 +118,15 @@ class CallClaim:
             self._engine.answer(self._call, replace(result, parent=None))
             self._engine.carry_out()
 
+    def share(self, shared: bool) -> None:
+        self._shared = shared
+        if self._spared and not shared:
+            self._spared = False
+            call = self._call
+            is_open = any(opener.accepting for opener in (call.opener, *(call.sharers or ())))
+            if call.cancellable and not (call.wanted and is_open):
+                self.stop(Status.CANCELLED)
+
     def stop(self, reason: Status) -> bool:
         stopping = self._engine.scheduler.stop(self._call, reason)
         self._engine.carry_out()
@@ -138,6 +149,11 @@ class CallClaim:
                 self._engine.carry_out()
 
     # For the engine
+
+    def spare(self) -> bool:
+        """Nobody here wants the call any more. True if it is to run on for another worker."""
+        self._spared = self._shared and self._engine.accepting
+        return self._spared
 
     def unbarred(self) -> None:
         if self.result is None:

@@ -27,6 +27,12 @@ class Remote:
         await self._coordinator.start(self._engine.runner.serve)
         self._started = True
 
+    def begin_close(self) -> None:
+        """A runtime that is closing keeps no call alive for another worker's sake."""
+        for call in self._engine.calls():
+            if call.claim is not None:
+                call.claim.share(False)
+
     async def aclose(self) -> None:
         if self._started:
             self._started = False
@@ -41,7 +47,7 @@ class Remote:
         else:
             claim.changed = self._coordinator.claim(claim)
 
-    async def cancel(self, opener: Opener, call_id: str, found: bool) -> bool:
+    async def cancel(self, opener: Opener, call_id: str, found: bool = False) -> bool:
         """Cancel the id's calls on other workers. `found` says that this worker had one too."""
         try:
             return await self._coordinator.cancel(*opener.conversation.key, call_id)
