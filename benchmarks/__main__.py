@@ -37,6 +37,8 @@ def main(argv: list[str] | None = None) -> None:
             run = _run(args)
         except target.TargetError as error:
             parser.error(str(error))
+        except KeyboardInterrupt:
+            parser.exit(130, "Interrupted. Each section that had ended is in results.json.\n")
     if args.compare:
         print(f"\n{report.comparison(run, args.compare)}")
     if not args.no_plots:
@@ -95,7 +97,7 @@ def _run(args: argparse.Namespace) -> Run:
         measure = partial(own_tools.measure, target.load(args.tools), args.call, args.run_bodies)
         plan = [(Section("tools", f"Tools of `{args.tools}`"), measure)]
     else:
-        plan = [(Section(name, TITLES[name]), None) for name in args.only or TITLES]
+        plan = [(Section(name, TITLES[name]), None) for name in dict.fromkeys(args.only or TITLES)]
     run, path = Run(environment.describe(bench)), args.output / "results.json"
     print(report.environment(run), end="\n\n")
     for position, (section, measure) in enumerate(plan, 1):

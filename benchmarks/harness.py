@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import statistics
 import sys
 import time
@@ -123,4 +124,5 @@ def progress(text: str) -> None:
 
 
 def percentile(ordered: Sequence[float], share: float) -> float:
-    return ordered[min(len(ordered) - 1, int(len(ordered) * share))]
+    """Give the least figure that this share of them do not exceed."""
+    return ordered[math.ceil(len(ordered) * share) - 1]

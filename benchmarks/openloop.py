@@ -1,4 +1,4 @@
-"""Poisson arrivals that do not wait for replies, and a search for the rate an engine can bear."""
+"""One try at one rate: Poisson arrivals that do not wait for replies."""
 
 import asyncio
 import gc
@@ -6,7 +6,8 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.harness import expect, load, percentile
@@ -15,8 +16,6 @@ from benchmarks.results import Point
 from benchmarks.work import ANSWER, numbered
 
 BODY_SECONDS = 0.05
-P99_LIMIT_MS = 5
-_LOWEST_RATE = 50
 
 
 @dataclass(frozen=True)
@@ -25,52 +24,38 @@ class Setup:
     policy: str = "allow"
     sessions: int = 100
     loop: str = "asyncio"
+    collector: bool = True
 
 
-@dataclass(frozen=True)
-class Search:
-    """Rates rise from `first` by `factor` until one fails, then the gap is halved a few times."""
-
-    seconds: float
-    first: float
-    factor: float
-    halvings: int
-    last: float = math.inf
-
-
-def bears(point: Point) -> bool:
-    return point.p99 < P99_LIMIT_MS
-
-
-def sweep(setup: Setup, search: Search, clock: Callable[[], float]) -> Iterator[Point]:
-    """Give one point at a time, so that several sweeps can take turns."""
-    rate, good, bad, halvings = search.first, None, None, search.halvings
-    while _LOWEST_RATE <= rate <= search.last:
-        point = offer(setup, rate, search.seconds, clock)
-        if not bears(point):  # One stall of the machine should not end a sweep.
-            point = min(point, offer(setup, rate, search.seconds, clock), key=lambda p: p.p99)
-        yield point
-        good, bad = (rate, bad) if bears(point) else (good, rate)
-        if bad is None:
-            rate *= search.factor
-        elif good is None:
-            rate /= search.factor
-        elif halvings:
-            rate, halvings = math.sqrt(good * bad), halvings - 1
-        else:
-            return
+def offer(
+    setup: Setup, rate: float, seconds: float, clock: Callable[[], float], seed: int = 0
+) -> Point:
+    """Measure so many seconds of arrivals, on a new loop."""
+    # Until the first bodies end the engine has only half its work, so those calls do not count.
+    lead_in, counted = math.ceil(rate * BODY_SECONDS), math.ceil(rate * seconds)
+    gaps = random.Random(seed).expovariate
+    due = array("d", itertools.accumulate(gaps(rate) for _ in range(lead_in + counted)))
+    if not setup.collector:
+        gc.disable()
+    try:
+        with asyncio.Runner(loop_factory=load(setup.loop).new_event_loop) as runner:
+            delays, cpu_share = runner.run(_drive(setup, due, clock))
+    finally:
+        gc.enable()
+    ordered = sorted(delays[lead_in:])
+    return Point(rate, *(percentile(ordered, p) * 1e3 for p in (0.5, 0.99, 0.999)), cpu_share)
 
 
-def offer(setup: Setup, rate: float, seconds: float, clock: Callable[[], float]) -> Point:
-    with asyncio.Runner(loop_factory=load(setup.loop).new_event_loop) as runner:
-        return runner.run(_offer(setup, rate, math.ceil(rate * seconds), clock))
+async def _drive(setup, due, clock):
+    """Give each call's seconds from due time to body start, and this process's share of the CPU.
 
-
-async def _offer(setup: Setup, rate: float, count: int, clock: Callable[[], float]) -> Point:
-    arrivals = random.Random(0)
-    due = list(itertools.accumulate(arrivals.expovariate(rate) for _ in range(count)))
-    started = [math.nan] * count
-    contents, callers = [], set()
+    The collector's pauses grow with the objects that calls in flight hold, so this adds only a
+    task to each, and prepares everything else beforehand.
+    """
+    count = len(due)
+    arguments, ids = [numbered(n) for n in range(count)], [f"call_{n}" for n in range(count)]
+    started, callers = array("d", [math.nan]) * count, [None] * count
+    spawn = asyncio.get_running_loop().create_task
 
     async def forecast(city: str, days: int, metric: bool) -> str:
         """Forecast the weather."""
@@ -80,7 +65,8 @@ async def _offer(setup: Setup, rate: float, count: int, clock: Callable[[], floa
         return ANSWER
 
     async def caller(dispatch, number):
-        contents.append(await dispatch(numbered(number), f"call_{number}"))
+        expect("content", await dispatch(arguments[number], ids[number]), ANSWER)
+        callers[number] = None  # One that failed stays, and raises below.
 
     # Each call has its own key, so that a policy does its checks and every body still runs.
     options = {} if setup.policy == "allow" else {"policy": setup.policy, "keyed": True}
@@ -96,13 +82,9 @@ async def _offer(setup: Setup, rate: float, count: int, clock: Callable[[], floa
             # It spins, because a loop's timers are only good to a millisecond.
             while clock() - begin < due[number]:
                 await asyncio.sleep(0)
-            task = asyncio.create_task(caller(dispatch, number))
-            callers.add(task)
-            task.add_done_callback(callers.discard)
+            callers[number] = spawn(caller(dispatch, number))
         cpu_share = (time.process_time() - cpu_before) / (clock() - begin)
-        await asyncio.sleep(BODY_SECONDS)
-        await asyncio.gather(*callers)
-    expect("contents", contents, [ANSWER] * count)
+        for task in filter(None, callers):
+            await task
     expect("bodies that never ran", sum(map(math.isnan, started)), 0)
-    delays = sorted((start - begin - at) * 1e3 for start, at in zip(started, due, strict=True))
-    return Point(rate, *(percentile(delays, share) for share in (0.5, 0.99, 0.999)), cpu_share)
+    return [start - begin - at for start, at in zip(started, due, strict=True)], cpu_share

@@ -3,11 +3,11 @@
 import json
 import time
 
-from benchmarks.harness import Bench, WrongResultError, expect, percentile
+from benchmarks.harness import Bench, percentile
 from benchmarks.peers import has
 from benchmarks.results import Row
 from benchmarks.work import Work
-from toolrt import Runtime, Status, ToolCall
+from toolrt import Runtime, ToolCall
 from toolrt.cli.target import TargetError
 
 
@@ -27,16 +27,13 @@ async def measure(runtime: Runtime, calls: list[list[str]], run_bodies: bool, be
                 if not (result := await dry.call(request)).is_error:
                     cases[f"{number}. {result.name}"] = work.calls(dry, None, name=request)
                 elif calls:
-                    raise TargetError(f"--call {name!r} is {result.status}: {result.content!r}")
+                    raise _unusable(name, result)
                 else:
                     bench.note(f"Skipped: {name} refused made-up arguments. Give it a `--call`.")
             for label, micros in (await bench.race(cases)).items():
                 yield Row(f"{label}, without its body", "µs", micros)
         for number, call in enumerate(calls if run_bodies else [], 1):
-            try:
-                times = await _with_body(bench, runtime, *call)
-            except WrongResultError as error:
-                raise TargetError(f"--call {call[0]!r}: {error}") from error
+            times = await _with_body(bench, runtime, *call)
             for label, share in ("p50", 0.5), ("p99", 0.99):
                 name = f"{number}. {call[0]}, {label} of {len(times):,} real calls"
                 yield Row(name, "µs", percentile(times, share))
@@ -66,7 +63,12 @@ async def _with_body(bench, runtime, name, arguments):
         start = time.perf_counter()
         result = await runtime.submit(name, arguments).result()
         times.append((time.perf_counter() - start) * 1e6)
-        expect(repr(result.content), result.status.value, Status.OK.value)
+        if result.is_error:
+            raise _unusable(name, result)
         if result.reused_from:
             bench.note(f"{result.name} has `remember`, so most of its calls reused a result.")
     return sorted(times)
+
+
+def _unusable(name, result):
+    return TargetError(f"--call {name!r} is {result.status}: {result.content!r}")

@@ -6,9 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from benchmarks.openloop import BODY_SECONDS, P99_LIMIT_MS, Setup
+from benchmarks.openloop import BODY_SECONDS, Setup
 from benchmarks.report import number
 from benchmarks.results import Curve, Row, Run
+from benchmarks.sweep import P99_LIMIT_MS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = {
@@ -18,6 +19,7 @@ _COLOURS = {
     "openai-agents": "#cc79a7",
     "mcp": "#e69f00",
     "pydantic-ai": "#666666",
+    "no engine": "#bbbbbb",
 }
 _SESSION_COLOURS = {1: "#56b4e9", 100: "#0072b2", 10_000: "#00263c"}
 _PERCENTILES = {"p50": "p50", "p99": "p99", "p99.9": "p999"}
@@ -66,13 +68,13 @@ def _headline(curves: list[Curve]) -> Figure:
             _engine_line(axes, curve, "p99")
     _frame(axes)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.set(xlabel=_RATE, ylabel="p99 from due time to body start (ms)", ylim=(0.01, None))
+    axes.set(xlabel=_RATE, ylabel="p99 from due time to body start (ms)")
     title = f"Latency under load: Poisson arrivals, {BODY_SECONDS * 1e3:g} ms tools, one thread"
     axes.set_title(title, loc="left", fontweight="bold")
     place = {"xycoords": ("axes fraction", "data"), "va": "bottom", "color": "#555555"}
     axes.annotate(f"{P99_LIMIT_MS} ms", (0.005, P99_LIMIT_MS), **place)
     _legend(figure, "outside right center", 1)
-    if any("inline" in curve.engine for curve in curves):
+    if any(map(_is_inline, curves)):
         key = "Solid: a task for each call. Dashed: awaited in the caller, with nothing tracked."
         axes.text(0.995, 0.015, key, transform=axes.transAxes, ha="right", size=9, color="#555555")
     return figure
@@ -121,8 +123,12 @@ def _grid(curves, plot) -> Figure:
     return figure
 
 
-def _order(curve: Curve) -> tuple[bool, bool, str]:
-    return curve.engine != "toolrt", "inline" in curve.engine, curve.engine
+def _order(curve: Curve) -> tuple[bool, bool, bool, str]:
+    return curve.engine != "toolrt", _is_inline(curve), curve.engine == "no engine", curve.engine
+
+
+def _is_inline(curve: Curve) -> bool:
+    return curve.engine.endswith(("(inline)", "no engine"))
 
 
 def _is_usual(curve: Curve) -> bool:
@@ -130,9 +136,9 @@ def _is_usual(curve: Curve) -> bool:
 
 
 def _engine_line(axes, curve, field):
-    name, _, inline = curve.engine.partition(" ")
+    name = curve.engine.removesuffix(" (inline)")
     emphasis = {"linewidth": 2.8, "zorder": 3} if name == "toolrt" else {}
-    _line(axes, curve, field, curve.engine, _COLOURS[name], dashed=bool(inline), **emphasis)
+    _line(axes, curve, field, curve.engine, _COLOURS[name], dashed=_is_inline(curve), **emphasis)
 
 
 def _line(axes, curve, field, label, colour, *, dashed, **options):

@@ -89,7 +89,7 @@ def _comparisons(row: Row) -> Iterator[list[str]]:
         yield ["", "", "", f"≤ {row.limit:g} {row.unit}", _verdict(row.value <= row.limit)]
     for peer in row.peers:
         lead = row.lead_over(peer.value)
-        target, verdicts = "", ["peer wins"] if lead < 1 else []
+        target, verdicts = "", ["peer wins"] if _lead(lead).endswith("worse") else []
         if peer.target is not None:
             target = f"≥ {peer.target:g}×"
             verdicts.insert(0, _verdict(lead >= peer.target))
@@ -104,9 +104,8 @@ def _comparisons(row: Row) -> Iterator[list[str]]:
 
 
 def _lead(lead: float) -> str:
-    if lead >= 1:
-        return f"{number(lead)}× better"
-    return f"{number(1 / lead if lead else math.inf)}× worse"
+    times = number(max(lead, 1 / lead) if lead else math.inf)
+    return "level" if times == "1.00" else f"{times}× {'better' if lead > 1 else 'worse'}"
 
 
 def _figure(row: Row, value: float) -> str:

@@ -10,16 +10,21 @@ import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from benchmarks import report
+from benchmarks.harness import Bench, expect
+from benchmarks.results import Peer, Row, Section
+from benchmarks.sections import TITLES
 from tests.redis.servers import CLUSTER, PROGRAM, Server, connect
 from toolrt import Runtime, tool
 from toolrt.redis import RedisCoordinator
 
 PEER = "redis-py Lock"
 CLIENTS = 32  # Calls in flight on each worker, for throughput.
+_MOST_TRIPS = 3  # Two to admit, and one to release.
 
 Side = Callable[[int], Awaitable[float]]  # Makes one client's call, and gives its body's start.
 _barrier: Any = None
@@ -30,29 +35,26 @@ async def book() -> float:
     return time.perf_counter()
 
 
-def measure(quick: bool) -> list[dict[str, Any]]:
-    """Give the rows: name, unit, ours, peer and peer_name."""
+def measure(bench: Bench) -> Iterator[Row]:
     if PROGRAM is None:
-        raise RuntimeError("This benchmark needs redis-server on the PATH.")
-    rounds, seconds = (1, 0.2) if quick else (5, 1.0)
-    rows = []
-
-    def add(name: str, unit: str, figures: dict[str, float]) -> None:
-        rows.append({"name": name, "unit": unit, **figures, "peer_name": PEER})
-
+        bench.note("Skipped: redis-server is not on the PATH.")
+        return
+    rounds, seconds = bench.size((1, 0.02), (1, 0.2), (5, 1.0))
+    sides = ["toolrt", PEER] if bench.with_peers else ["toolrt"]
+    context = multiprocessing.get_context("spawn")
     with Server() as server:
         for count in 1, 2, 4:
-            context = multiprocessing.get_context("spawn")
             with ProcessPoolExecutor(count, context, _share, (context.Barrier(count),)) as pool:
                 for clients in 1, CLIENTS:
-                    runs: dict[str, list[dict[str, float]]] = {"ours": [], "peer": []}
-                    for _ in range(rounds):
-                        for side, figures in runs.items():
-                            figures.append(_run(server, pool, count, side, clients, seconds))
+                    runs: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
+                    for side in sides * rounds:
+                        runs[side].append(_run(server, pool, count, side, clients, seconds))
                     for figure, name, unit in _shown(count, clients):
-                        medians = {s: statistics.median(r[figure] for r in runs[s]) for s in runs}
-                        add(name, unit, medians)
-    return rows
+                        ours, *theirs = (
+                            statistics.median(run[figure] for run in runs[side]) for side in sides
+                        )
+                        limit = _MOST_TRIPS if (figure, clients) == ("trips", 1) else None
+                        yield Row(name, unit, ours, [Peer(PEER, x) for x in theirs], limit=limit)
 
 
 def _shown(count: int, clients: int) -> list[tuple[str, str, str]]:
@@ -64,7 +66,7 @@ def _shown(count: int, clients: int) -> list[tuple[str, str, str]]:
             ("whole", f"Admission and release, median, {workers}", "µs"),
         ]
     else:
-        shown = [("rate", f"Throughput, {workers}", "calls/s")]
+        shown = [("rate", f"Throughput, {workers} with {load}", "calls/s")]
     if count == 1:
         shown += [
             ("trips", f"Round trips a call, {load}", "round trips"),
@@ -79,12 +81,12 @@ def _run(
 ) -> dict[str, float]:
     before = _used(server)
     jobs = [pool.submit(_work, server.url, side, n, clients, seconds) for n in range(count)]
-    reports = [job.result() for job in jobs]
-    calls = sum(report["calls"] for report in reports)
+    each = [job.result() for job in jobs]
+    calls = sum(worker["calls"] for worker in each)
     return {
-        "admission": statistics.median(report["admission"] for report in reports),
-        "whole": statistics.median(report["whole"] for report in reports),
-        "rate": sum(report["rate"] for report in reports),
+        "admission": statistics.median(worker["admission"] for worker in each),
+        "whole": statistics.median(worker["whole"] for worker in each),
+        "rate": sum(worker["rate"] for worker in each),
         **{key: (total - before[key]) / calls for key, total in _used(server).items()},
     }
 
@@ -114,7 +116,7 @@ def _share(barrier: Any) -> None:
 def _work(url: str, side: str, worker: int, clients: int, seconds: float) -> dict[str, float]:
     async def main() -> dict[str, float]:
         async with connect(url) as client:
-            if side == "peer":
+            if side == PEER:
 
                 async def locked(number: int) -> float:
                     async with client.lock(f"lock:{worker}:{number}", timeout=10):
@@ -131,7 +133,7 @@ def _work(url: str, side: str, worker: int, clients: int, seconds: float) -> dic
 
                 async def coordinated(number: int) -> float:
                     result = await sessions[number].call("book", "{}")
-                    assert result.status == "ok", result.content
+                    expect(result.content, result.status, "ok")
                     return float(result.output)
 
                 return await _drive(coordinated, clients, seconds)
@@ -161,6 +163,6 @@ async def _drive(call: Side, clients: int, seconds: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(f"{'':48}{'toolrt':>12}{PEER:>16}")
-    for row in measure("--quick" in sys.argv[1:]):
-        print(f"{row['name']:48}{row['ours']:12,.2f}{row['peer']:16,.2f}  {row['unit']}")
+    bench = Bench("quick" if "--quick" in sys.argv[1:] else "full")
+    rows = list(measure(bench))
+    print(report.section(Section("workers", TITLES["workers"], rows, notes=bench.notes)))

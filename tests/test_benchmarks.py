@@ -5,16 +5,20 @@ import gc
 import json
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import openloop, report, soak
+from benchmarks import report, soak
 from benchmarks.__main__ import main
-from benchmarks.harness import Bench, WrongResultError
-from benchmarks.peers import FLOOR, PEERS, TOOLRT, has, peers_of
+from benchmarks.harness import Bench, WrongResultError, percentile
+from benchmarks.openloop import Setup, offer
+from benchmarks.peers import FLOOR, PEERS, TOOLRT, Driver, has, peers_of
 from benchmarks.results import Baseline, Peer, Point, Row, Run, Section
 from benchmarks.sections import TITLES
+from benchmarks.sweep import Sweep
 from benchmarks.work import ANSWER, Work
 from toolrt import Runtime, tool
 
@@ -113,6 +117,11 @@ def test_verdicts(row, verdict):
     assert (verdict in report.summary(run).splitlines()[-1].split(":")[-1]) == (verdict != "met")
 
 
+def test_a_lead_too_small_to_print_is_no_win():
+    run = run_of(Row("x", "round trips", 2.001, [Peer("p", 2)]))
+    assert cells(report.section(run.sections[0]))[-1][-1] == "level"
+
+
 def test_a_saved_run_is_shown_and_compared(tmp_path, capsys):
     old, new = tmp_path / "old.json", tmp_path / "new.json"
     run_of(Row("call", "µs", 8), Row("gone", "µs", 1)).save(old)
@@ -124,15 +133,54 @@ def test_a_saved_run_is_shown_and_compared(tmp_path, capsys):
     assert last[3].endswith("better")
 
 
-def test_a_sweep_closes_in_on_the_highest_rate(monkeypatch):
-    def offer(setup, rate, seconds, clock):
-        return Point(rate, 0, 1 if rate <= 5000 else 100, 0)
+def swept(p99_at, first):
+    sweep = Sweep(lambda rate, seed: Point(rate, 0, p99_at(rate, seed), 0), first, walk=12)
+    list(sweep.run())
+    return sweep
 
-    monkeypatch.setattr(openloop, "offer", offer)
-    for first in 500, 64_000:
-        search = openloop.Search(1, first, 2, halvings=3)
-        points = openloop.sweep(openloop.Setup(TOOLRT), search, clock=None)
-        assert 5000 / 2 ** (1 / 8) < max(p.rate for p in points if openloop.bears(p)) <= 5000
+
+@pytest.mark.parametrize("first", [500, 64_000])
+@pytest.mark.parametrize("edge", [4100, 5000, 7900])
+def test_a_sweep_closes_in_on_the_highest_rate(first, edge):
+    sweep = swept(lambda rate, _: 1 if rate <= edge else 100, first)
+    assert sweep.highest == pytest.approx(edge, rel=0.06)
+    rates = [point.rate for point in sweep.points()]
+    assert rates == sorted(set(rates))
+
+
+@pytest.mark.parametrize("unlucky", range(20))
+def test_one_stall_hardly_moves_the_highest_rate(unlucky):
+    sweep = swept(lambda rate, number: 1 if rate <= 7000 and number != unlucky else 100, 500)
+    assert sweep.highest == pytest.approx(7000, rel=0.1)
+
+
+def test_an_engine_that_bears_nothing_has_no_highest_rate():
+    assert swept(lambda rate, _: 100, 500).highest is None
+
+
+def test_a_stalled_loop_counts_against_every_call_that_was_due():
+    now = 0.0
+
+    def clock():
+        nonlocal now
+        return (now := now + 1e-5)
+
+    @asynccontextmanager
+    async def stalling(body):
+        async def dispatch(arguments, call_id):
+            nonlocal now
+            now += call_id == "call_100"
+            return await body(**json.loads(arguments))
+
+        yield Driver(dispatch)
+
+    point = offer(Setup(SimpleNamespace(open=stalling)), 1000, 0.2, clock)
+    assert 800 < point.p50 < point.p99 < 1010  # Three quarters of the calls waited for it.
+
+
+def test_a_percentile_is_the_nearest_rank():
+    assert [percentile(range(1, 1001), share) for share in (0.5, 0.99, 0.999)] == [500, 990, 999]
+    assert percentile([7], 0.5) == 7
 
 
 @pytest.mark.parametrize("run_bodies", [False, True])

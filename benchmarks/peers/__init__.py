@@ -59,6 +59,7 @@ class Engine:
 
 TOOLRT = Engine("toolrt", "scheduled", "toolrt", "toolrt:call")
 FLOOR = Engine("validate_json + create_task", "floor", "pydantic", "floor:spawn")
+NO_ENGINE = Engine("no engine", "floor", "pydantic", "floor:inline")
 LIVEKIT = Engine("livekit-agents", "scheduled", "livekit-agents", "livekit:executor")
 PEERS = [
     Engine("langgraph", "scheduled", "langgraph", "langgraph:tool_node"),

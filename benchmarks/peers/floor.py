@@ -1,4 +1,4 @@
-"""The least that any engine with a task for each call must do."""
+"""The least that an engine must do: with a task for each call, and with none."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -15,11 +15,17 @@ class Arguments(TypedDict):
     metric: bool
 
 
+validate = TypeAdapter(Arguments).validator.validate_json
+
+
 @asynccontextmanager
 async def spawn(body):
-    validate = TypeAdapter(Arguments).validator.validate_json
-
     async def dispatch(arguments, call_id):
         return await asyncio.create_task(body(**validate(arguments)))
 
     yield Driver(dispatch)
+
+
+@asynccontextmanager
+async def inline(body):
+    yield Driver(lambda arguments, call_id: body(**validate(arguments)))

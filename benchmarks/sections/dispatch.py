@@ -57,7 +57,7 @@ async def _turns(bench, width):
                 cases[engine, "gather"] = work.in_turns(partial(gather, driver.dispatch), width)
         trials = {key: partial(trial, case) for key, case in cases.items()}
         await trials[TOOLRT, "batch"]()
-        times = await medians(trials, rounds=bench.size(1, 1, 3))
+        times = await medians(trials, rounds=bench.size(1, 1, 5))
 
     def row(against, way, **targets):
         each = {engine: time for (engine, how), time in times.items() if how == way}

@@ -3,94 +3,104 @@
 from itertools import product
 
 from benchmarks.harness import Bench, progress
-from benchmarks.openloop import P99_LIMIT_MS, Search, Setup, bears, sweep
-from benchmarks.peers import LIVEKIT, PEERS, TOOLRT, has, installed, peers_of
-from benchmarks.results import Curve, Peer, Row
+from benchmarks.openloop import Setup, offer
+from benchmarks.peers import LIVEKIT, NO_ENGINE, PEERS, TOOLRT, has, installed, peers_of
+from benchmarks.results import Baseline, Curve, Peer, Row
+from benchmarks.sweep import P99_LIMIT_MS, Sweep, median
 
 _POLICIES = ["allow", "reject", "replace", "confirm", "queue"]
-_COMMON_RATE = 1000  # On every ladder, and within every peer's reach.
-_SMOKE = Search(seconds=0.01, first=_COMMON_RATE, factor=2, halvings=0, last=2000)
-_QUICK = Search(seconds=0.12, first=_COMMON_RATE, factor=3, halvings=2)
-_FINE = Search(seconds=0.6, first=500, factor=2, halvings=3)
-_COARSE = Search(seconds=0.3, first=8000, factor=2, halvings=2)
+_COMMON_RATE = 1000  # Within every peer's reach.
+_NO_COLLECTOR = Setup(TOOLRT, collector=False)
 
 
 def measure(bench: Bench):
-    searches = _plan(bench)
-    points = {setup: [] for setup in searches}
-    sweeps = {setup: sweep(setup, search, bench.clock) for setup, search in searches.items()}
-    while sweeps:
-        progress(f"  The next rate, for {len(sweeps)} of {len(searches)} curves")
-        for setup in list(sweeps):
-            if (point := next(sweeps[setup], None)) is None:
-                del sweeps[setup]
-                ordered = sorted(points[setup], key=lambda point: point.rate)
-                yield Curve(setup.engine.label, setup.policy, setup.sessions, setup.loop, ordered)
-            else:
-                points[setup].append(point)
-    shares = [point.cpu_share for some in points.values() for point in some]
+    peers = installed(bench, bench.size([LIVEKIT], [LIVEKIT], PEERS))
+    yield from _at_common_rate(bench, [TOOLRT, *peers])
+    sweeps = _plan(bench, peers)
+    unfinished = [sweep.run() for sweep in sweeps.values()]
+    while unfinished:
+        progress(f"  The next try, for {len(unfinished)} of {len(sweeps)} curves")
+        unfinished = [run for run in unfinished if next(run, "done") is None]
+    for setup, sweep in sweeps.items():
+        if setup.collector:
+            label = setup.engine.label
+            yield Curve(label, setup.policy, setup.sessions, setup.loop, sweep.points())
+    shares = [point.cpu_share for sweep in sweeps.values() for point in sweep.tries]
     if disturbed := sum(share < 0.97 for share in shares):
         bench.note(
-            f"Other processes took CPU time at {disturbed} of {len(shares)} points, which inflates "
+            f"Other processes took CPU time in {disturbed} of {len(shares)} tries, which inflates "
             "their latency. Use a quieter machine, or `--cpu-time`."
         )
-    yield from _at_common_rate(points)
-    yield from _highest_rates(bench, points)
+    yield from _highest_rates(bench, sweeps)
 
 
-def _plan(bench):
-    search = bench.size(_SMOKE, _QUICK, _FINE)
+def _at_common_rate(bench, engines):
+    seconds, rounds = bench.size((0.01, 1), (0.3, 1), (2, 3))
+    tries = {engine: [] for engine in engines}
+    for seed, engine in product(range(rounds), engines):
+        tries[engine].append(offer(Setup(engine), _COMMON_RATE, seconds, bench.clock, seed))
+    fields = {"p50": "p50", "p99": "p99"}
+    if _COMMON_RATE * seconds > 1000:  # With fewer calls, it would only be the slowest.
+        fields["p99.9"] = "p999"
+    for label, field in fields.items():
+        figures = {engine: getattr(median(some), field) * 1e3 for engine, some in tries.items()}
+        yield Row(f"{label} at {_COMMON_RATE:,} calls/s", "µs", figures[TOOLRT], peers_of(figures))
+
+
+def _plan(bench, peers):
+    seconds = bench.size(0.01, 0.1, 0.5)
+
+    def sweeps(setups, first, walk):
+        def of(setup):
+            return Sweep(lambda rate, n: offer(setup, rate, seconds, bench.clock, n), first, walk)
+
+        return {setup: of(setup) for setup in setups}
+
     policies = bench.size(["allow"], ["allow", "replace"], _POLICIES)
-    peers = installed(bench, bench.size([LIVEKIT], [LIVEKIT], PEERS))
-    setups = [Setup(TOOLRT, policy) for policy in policies] + [Setup(peer) for peer in peers]
-    if LIVEKIT in peers:
-        setups += [Setup(LIVEKIT, policy) for policy in policies if policy != "queue"]
-    plan = dict.fromkeys(setups, search)
     loops = ["asyncio", "uvloop"] if has(bench, "uvloop", peer=False) else ["asyncio"]
+    main = [Setup(TOOLRT, policy) for policy in policies] + [Setup(peer) for peer in peers]
+    if LIVEKIT in peers:
+        main += [Setup(LIVEKIT, policy) for policy in policies if policy != "queue"]
+    others = [Setup(TOOLRT, "replace", 1, loops[-1])]
     if bench.effort == "full":
-        for policy, loop, sessions in product(_POLICIES, loops, [1, 100, 10_000]):
-            plan.setdefault(Setup(TOOLRT, policy, sessions, loop), _COARSE)
-    else:
-        plan[Setup(TOOLRT, "replace", 1, loops[-1])] = search
-    return plan
+        main.append(Setup(NO_ENGINE))
+        grid = product(_POLICIES, loops, [1, 100, 10_000])
+        others = [_NO_COLLECTOR, *(Setup(TOOLRT, policy, n, loop) for policy, loop, n in grid)]
+    others = [setup for setup in others if setup not in main]
+    plan = sweeps(main, *bench.size((8000, 1), (1000, 4), (500, 12)))
+    return plan | sweeps(others, *bench.size((8000, 1), (8000, 2), (8000, 4)))
 
 
-def _at_common_rate(points):
-    common = {
-        setup.engine: point
-        for setup, some in points.items()
-        for point in some
-        if setup == Setup(setup.engine) and point.rate == _COMMON_RATE
-    }
-    if TOOLRT in common:
-        for label, field in ("p50", "p50"), ("p99", "p99"), ("p99.9", "p999"):
-            figures = {engine: getattr(point, field) * 1e3 for engine, point in common.items()}
-            name = f"{label} at {_COMMON_RATE:,} calls/s"
-            yield Row(name, "µs", figures[TOOLRT], peers_of(figures))
-
-
-def _highest_rates(bench, points):
+def _highest_rates(bench, sweeps):
+    bench.note(
+        f"The highest rate is the one at which half of the tries have p99 under {P99_LIMIT_MS} ms."
+    )
     highest = {}
-    for setup, some in points.items():
-        if rates := [point.rate for point in some if bears(point)]:
-            highest[setup] = max(rates)
-        else:
+    for setup, sweep in sweeps.items():
+        if sweep.highest is None:
             bench.note(f"{setup.engine.label} ({setup.policy}) bore no rate. Is the machine busy?")
-    bench.note(f"The highest rate is the highest tried with p99 under {P99_LIMIT_MS} ms.")
+        else:
+            highest[setup] = sweep.highest
     for setup, rate in highest.items():
-        if setup.engine is not TOOLRT:
-            continue
         name = f"Highest rate, {setup.policy}"
-        if setup != Setup(TOOLRT, setup.policy):
+        if setup == Setup(TOOLRT, setup.policy):
+            yield Row(name, "calls/s", rate, *_beside(bench, setup.policy, highest))
+        elif setup == _NO_COLLECTOR:
+            yield Row(f"{name}, with the garbage collector off", "calls/s", rate)
+        elif setup.engine is TOOLRT:
             yield Row(f"{name}, {setup.loop}, sessions: {setup.sessions:,}", "calls/s", rate)
-            continue
-        rival = Setup(LIVEKIT, "reject" if setup.policy == "queue" else setup.policy)
-        if rival.policy != setup.policy and rival in highest:
-            bench.note("LiveKit has no `queue`, so that row is set against its `reject`.")
-        rivals = [rival, *(Setup(e) for e in PEERS if e is not LIVEKIT and setup.policy == "allow")]
-        peers = [
-            Peer(s.engine.name, highest[s], s.engine.kind, 20 if s is rival else None)
-            for s in rivals
-            if s in highest
-        ]
-        yield Row(name, "calls/s", rate, peers)
+
+
+def _beside(bench, policy, highest):
+    """Give the peers and the baseline for a policy's highest rate."""
+    rival = Setup(LIVEKIT, "reject" if policy == "queue" else policy)
+    if rival.policy != policy and rival in highest:
+        bench.note("LiveKit has no `queue`, so that row is set against its `reject`.")
+    rivals = [rival, *(Setup(e) for e in PEERS if e is not LIVEKIT and policy == "allow")]
+    peers = [
+        Peer(s.engine.name, highest[s], s.engine.kind, 20 if s is rival else None)
+        for s in rivals
+        if s in highest
+    ]
+    ceiling = highest.get(Setup(NO_ENGINE, policy))
+    return peers, ceiling and Baseline(NO_ENGINE.name, ceiling)

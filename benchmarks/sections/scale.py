@@ -32,7 +32,7 @@ async def _keyed(bench, engines, count, target=None):
         drivers = {**busy, "idle": idle}
         times = await bench.race({key: work.one_by_one(d.dispatch) for key, d in drivers.items()})
         await work.finish(callers)
-    baseline = Baseline("none in flight", times["idle"], target)
+    baseline = Baseline("an idle runtime", times["idle"], target)
     return Row(f"Keyed call, {count:,} in flight", "µs", times[TOOLRT], peers_of(times), baseline)
 
 

@@ -44,7 +44,7 @@ async def measure(bench: Bench):
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         trials = {name: partial(_milliseconds, line, env) for name, line in lines.items()}
         await medians(trials, rounds=1)
-        times = await medians(trials, rounds=bench.size(1, 1, 3))
+        times = await medians(trials, rounds=bench.size(1, 3, 9))
     ours = times.pop("toolrt")
     peers = sorted((Peer(*item) for item in times.items()), key=lambda peer: peer.value)
     for lightest in peers[:1]:
