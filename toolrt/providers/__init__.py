@@ -1,4 +1,8 @@
-"""Seven model APIs, one shape: `declare`, `parse`, `Stream` and `render`. No SDK is needed."""
+"""Seven model APIs, one shape: `declare`, `parse`, `Stream` and `render`. No SDK is needed.
+
+Each public module holds only what its API spells differently. They share `_schema`, which exports
+a schema in a dialect, `_read`, which finds the calls, and `_write`, which words what is sent.
+"""
 
 from toolrt.providers import (
     anthropic,

@@ -1,6 +1,7 @@
 """Reads Gemini's generateContent, whole and streamed."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,7 @@ class _Call:
     name: str
     arguments: Any
     strings: dict[str, list[str]] = field(default_factory=dict)  # Unfinished ones, by JSON path.
-    broken: bool = False
+    broken: bool = False  # A path could not be followed, so a value is missing.
 
     def call(self, *, incomplete: bool) -> ToolCall:
         return ToolCall(self.name, as_arguments(self.arguments), self.call_id, incomplete)
@@ -49,16 +50,9 @@ class Stream:
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take a chunk, and give the calls that are now known to be complete."""
-        # A blocked prompt has no candidates, and neither has a chunk that only counts tokens.
-        bare = has(event, "promptFeedback") or (
-            has(event, "usageMetadata") and not has(event, "toolCall")
-        )
         ready = []
-        for position, candidate in enumerate(
-            _SHAPE.records(event, "candidates", required=not bare)
-        ):
-            index = _SHAPE.index(candidate, "index") or position
-            if index != self._candidate:
+        for position, candidate in enumerate(_candidates(event)):
+            if (_SHAPE.index(candidate, "index") or position) != self._candidate:
                 continue
             reason = _SHAPE.text(candidate, "finishReason")
             parts = _SHAPE.records(_SHAPE.record(candidate, "content"), "parts")
@@ -101,9 +95,18 @@ class Stream:
             self._open = None
 
 
+def _candidates(event: object) -> Sequence[Any]:
+    if found := _SHAPE.records(event, "candidates"):
+        return found
+    # A blocked prompt has none, and neither has a chunk that only counts tokens.
+    bare = has(event, "promptFeedback") or (
+        has(event, "usageMetadata") and not has(event, "toolCall")
+    )
+    return _SHAPE.records(event, "candidates", required=not bare)
+
+
 def _apply(call: _Call, piece: object) -> None:
     path = _SHAPE.text(piece, "jsonPath")
-    value = get(piece, "boolValue")
     if (number := get(piece, "numberValue")) is not None:
         # Every number is a double here, and an integer parameter should get an int.
         value = int(number) if isinstance(number, float) and number.is_integer() else number
@@ -112,6 +115,8 @@ def _apply(call: _Call, piece: object) -> None:
         if get(piece, "willContinue"):
             return
         value = "".join(call.strings.pop(path))
+    else:
+        value = get(piece, "boolValue")  # None stands for `nullValue`.
     try:
         call.arguments = _put(call.arguments, path, value)
     except (LookupError, TypeError):

@@ -1,6 +1,6 @@
 """Reads Chat Completions, from OpenAI and from the servers that nearly copy it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,17 +25,12 @@ def parse(response: object, *, choice: int = 0) -> list[ToolCall]:
     functions = [_function(_WHOLE, entry) for entry in entries]
     ids = Ids((get(response, "id"), get(response, "created"), functions), unique=True)
     cut_off = get(chosen, "finish_reason") in _CUT_OFF
-    return [
-        ToolCall(
-            name,
-            as_arguments(arguments),
-            ids.take(_WHOLE.text(entry, "id")),
-            incomplete=cut_off and position == len(entries),
-        )
-        for position, (entry, (name, arguments)) in enumerate(
-            zip(entries, functions, strict=True), 1
-        )
-    ]
+    calls = []
+    for at, (name, arguments) in enumerate(functions):
+        call_id = ids.take(_WHOLE.text(entries[at], "id"))
+        is_last = at == len(entries) - 1
+        calls.append(ToolCall(name, as_arguments(arguments), call_id, cut_off and is_last))
+    return calls
 
 
 def message(response: object, *, choice: int = 0) -> dict[str, Any]:
@@ -53,7 +48,7 @@ def message(response: object, *, choice: int = 0) -> dict[str, Any]:
 
 @dataclass(slots=True)
 class _Slot(Draft):
-    given_id: str = ""
+    given_id: str = ""  # As the server sent it. `call_id` differs if that was empty or taken.
     signature: Any = None  # Gemini's thought signature, which the history must keep.
     announced: bool = False  # The name came again, so a twin may be about to start.
     sent: ToolCall | None = None
@@ -77,9 +72,10 @@ class Stream:
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take a chunk, and give the calls that are now known to be complete."""
-        bare = get(event, "choices") is None and (get(event, "usage") or get(event, "error"))
+        if get(event, "choices") is None and (get(event, "usage") or get(event, "error")):
+            return []
         ready: list[ToolCall] = []
-        for choice in _CHUNK.records(event, "choices", required=not bare):
+        for choice in _CHUNK.records(event, "choices", required=True):
             if _CHUNK.index(choice, "index") != self._choice:
                 continue
             delta = _CHUNK.record(choice, "delta")
@@ -112,28 +108,32 @@ class Stream:
         fragment = as_text(arguments)
         slot = self._latest.get((index, given_id)) or self._latest.get(index)
         ready = []
-        if slot and name and not (given_id or get(entry, "type") or slot.fragments):
-            name = slot.name = slot.name + name if name != slot.name else name  # In pieces.
-        elif slot and given_id and not (slot.given_id or slot.fragments or slot.sent):
-            if name in ("", slot.name):  # The id came after the name.
-                slot.given_id, slot.call_id = given_id, self._ids.take(given_id)
-        elif slot and _repeats(slot, given_id, name, fragment):
-            return []
-        if slot is None or _starts_anew(slot, given_id, name, fragment):
-            if self._sent == len(self._slots) - 1 and self._slots[-1].is_closed():
-                ready.append(self._send())
-            name = name or (slot.name if slot else "")
-            slot = _Slot(self._ids.take(given_id), name, given_id=given_id)
-            self._slots.append(slot)
-            self._latest[index] = slot
-            if given_id:
-                self._latest[index, given_id] = slot
-        slot.name = slot.name or name
+        # Most entries hold only a fragment, for a call that is under way.
+        if slot is None or name or given_id or slot.announced:
+            if slot and name and not (given_id or get(entry, "type") or slot.fragments):
+                name = slot.name = slot.name + name if name != slot.name else name  # In pieces.
+            elif slot and given_id and not (slot.given_id or slot.fragments or slot.sent):
+                if name in ("", slot.name):  # The id came after the name.
+                    slot.given_id, slot.call_id = given_id, self._ids.take(given_id)
+            elif slot and _repeats(slot, given_id, name, fragment):
+                return []
+            if slot is None or _starts_anew(slot, given_id, name, fragment):
+                if self._sent == len(self._slots) - 1 and self._slots[-1].is_closed():
+                    ready.append(self._send())
+                slot = self._open(index, given_id, name or (slot.name if slot else ""))
+            slot.name = slot.name or name
+            slot.announced = bool(name and slot.fragments and not fragment)
         slot.signature = get(entry, "extra_content") or slot.signature
-        slot.announced = bool(name and slot.fragments and not fragment)
         if fragment:
             slot.fragments.append(fragment)
         return ready
+
+    def _open(self, index: int, given_id: str, name: str) -> _Slot:
+        slot = self._latest[index] = _Slot(self._ids.take(given_id), name, given_id=given_id)
+        if given_id:
+            self._latest[index, given_id] = slot
+        self._slots.append(slot)
+        return slot
 
     def _finish(self, reason: object, *, alone: bool) -> list[ToolCall]:
         self._reason = reason
@@ -174,17 +174,17 @@ def _starts_anew(slot: _Slot, given_id: str, name: str, fragment: str) -> bool:
     return again and fragment.lstrip().startswith("{") and slot.is_closed()
 
 
-def _choose(response: object, choice: int) -> tuple[Any, list[Any]]:
+def _choose(response: object, choice: int) -> tuple[Any, Sequence[Any]]:
+    """Give a choice, and the entries of its `tool_calls`."""
     choices = _WHOLE.records(response, "choices", required=True)
     if not 0 <= choice < len(choices):
         raise _WHOLE.wrong(response, f"it has no choice {choice}")
-    return choices[choice], _entries(
-        _WHOLE, _WHOLE.record(choices[choice], "message", required=True)
-    )
+    chosen = choices[choice]
+    return chosen, _entries(_WHOLE, _WHOLE.record(chosen, "message", required=True))
 
 
-def _entries(shape: Shape, message: object) -> list[Any]:
-    entries = list(shape.records(message, "tool_calls"))
+def _entries(shape: Shape, message: object) -> Sequence[Any]:
+    entries = shape.records(message, "tool_calls")
     if not entries and get(get(message, "function_call"), "name"):
         raise shape.wrong(message, "it answers 'functions', so send 'tools' in the request")
     return entries

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic.alias_generators import to_snake
 
 from toolrt.providers._errors import ShapeError
@@ -29,7 +28,9 @@ _TELLS = {
 
 def get(source: object, key: str) -> Any:
     """Give a field, or None. Google's SDK spells the wire's camelCase keys in snake_case."""
-    if type(source) is dict or isinstance(source, Mapping):
+    if source is None:
+        return None
+    if type(source) is dict or isinstance(source, Mapping):  # The second test is slow.
         value = source.get(key)
         return source.get(_snake(key)) if value is None else value
     return getattr(source, _snake(key), None)
@@ -37,7 +38,7 @@ def get(source: object, key: str) -> Any:
 
 def has(source: object, key: str) -> bool:
     """Whether the field exists, even as None."""
-    if isinstance(source, Mapping):
+    if type(source) is dict or isinstance(source, Mapping):
         return key in source or _snake(key) in source
     return hasattr(source, _snake(key))
 
@@ -68,7 +69,7 @@ class Shape:
     def record(self, source: object, key: str, *, required: bool = False) -> Any:
         """Give a field that holds an object."""
         value = get(source, key)
-        if _is_record(value) or (value is None and not required):
+        if (value is None and not required) or _is_record(value):
             return value
         raise self.wrong(source, f"it has no object under {key!r}")
 
@@ -77,7 +78,7 @@ class Shape:
         value = get(source, key)
         if value is None and not required:
             return ()
-        if isinstance(value, list | tuple) and all(map(_is_record, value)):
+        if isinstance(value, (list, tuple)) and all(map(_is_record, value)):
             return value
         raise self.wrong(source, f"it has no list of objects under {key!r}")
 
@@ -103,4 +104,4 @@ class Shape:
 
 
 def _is_record(value: object) -> bool:
-    return isinstance(value, dict | BaseModel | Mapping) or hasattr(value, "__dict__")
+    return type(value) is dict or hasattr(value, "__dict__") or isinstance(value, Mapping)

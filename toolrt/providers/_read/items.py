@@ -15,7 +15,7 @@ _ENDED = ("completed", "incomplete", "failed", "cancelled")
 def whole_calls(shape: Shape, response: object) -> list[ToolCall]:
     """Give the calls of a response that has ended."""
     ids = Ids(get(response, "id"))
-    return [replace(call, call_id=ids.take(call.call_id)) for call in _calls(shape, response)]
+    return [_named(call, ids) for call in _calls(shape, response)]
 
 
 def _calls(shape: Shape, response: object) -> list[ToolCall]:
@@ -35,6 +35,11 @@ def _calls(shape: Shape, response: object) -> list[ToolCall]:
 def _call(shape: Shape, item: object, incomplete: bool) -> ToolCall:
     arguments = as_arguments(get(item, "arguments"))
     return ToolCall(shape.text(item, "name"), arguments, shape.text(item, "call_id"), incomplete)
+
+
+def _named(call: ToolCall, ids: Ids) -> ToolCall:
+    call_id = ids.take(call.call_id)
+    return call if call_id == call.call_id else replace(call, call_id=call_id)
 
 
 @dataclass(slots=True)
@@ -120,13 +125,10 @@ class ItemStream:
         if item.sent:
             return []
         item.call, item.sent = call, not call.incomplete
-        return [self._named(call)] if item.sent else []
+        return [_named(call, self._ids)] if item.sent else []
 
     def _give_up(self, items: dict[tuple[int, str], _Item]) -> None:
         for item in items.values():
             if not item.sent:
                 item.sent = True
-                self._cut_off.append(self._named(item.call))
-
-    def _named(self, call: ToolCall) -> ToolCall:
-        return replace(call, call_id=self._ids.take(call.call_id))
+                self._cut_off.append(_named(item.call, self._ids))

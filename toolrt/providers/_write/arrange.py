@@ -33,11 +33,11 @@ class RenderOptions(TypedDict, total=False):
     texts: Texts
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arrangement:
-    outputs: list[Piece]
-    notes: list[Piece]
-    native: bool
+    outputs: list[Piece]  # Each answers a call, under its id.
+    notes: list[Piece]  # Each is an ordinary message, and follows the outputs.
+    native: bool  # The API's own form for updates was asked for, and there is one.
 
 
 def arrange(
@@ -53,25 +53,27 @@ def arrange(
 ) -> Arrangement:
     native = native_async and style.has_native_async
     batch = _without_superseded(_checked(results), native)
+    # By position, because two results may be equal. A nested call is none of the model's.
     direct = [at for at, result in enumerate(batch) if result.parent is None]
     chosen = [at for at in direct if batch[at].first]
     if calls is not None:
         chosen = _match(list(calls), batch, chosen, texts)
     if native:
         chosen = list(dict.fromkeys(chosen + direct))
-    chosen = [at for at in chosen if can_answer(batch[at])]
-    if not style.counts_outputs:
-        firsts: dict[str, int] = {}
-        chosen = [at for at in chosen if firsts.setdefault(batch[at].call_id, at) == at]
 
     writer = Writer(style, texts, media)
-    outputs = [writer.output(batch[at]) for at in chosen]
+    outputs: dict[int, Piece] = {}
+    answered: set[str] = set()
+    for at in chosen:
+        result = batch[at]
+        if can_answer(result) and (style.counts_outputs or result.call_id not in answered):
+            answered.add(result.call_id)
+            outputs[at] = writer.output(result)
     notes = []
     if style.media_follows:
-        notes = [writer.attachment(piece) for piece in outputs if piece.media]
-    answered = set(chosen)
-    notes += [writer.update(result) for at, result in enumerate(batch) if at not in answered]
-    return Arrangement(outputs, notes, native)
+        notes = [writer.attachment(piece) for piece in outputs.values() if piece.media]
+    notes += [writer.update(result) for at, result in enumerate(batch) if at not in outputs]
+    return Arrangement(list(outputs.values()), notes, native)
 
 
 def _checked(results: Iterable[ToolResult]) -> list[ToolResult]:

@@ -9,8 +9,7 @@ from toolrt.providers._write.piece import Piece, spoken_name
 def function_responses(outputs: list[Piece]) -> list[tuple[Piece, dict[str, Any]]]:
     """Give each output with its `functionResponse`, in the order of the calls."""
     # Without ids only position tells two calls of a tool apart, and late replies come in any order.
-    places = [place(piece.result.call_id) for piece in outputs]
-    if all(places):
+    if len(outputs) > 1 and all(place(piece.result.call_id) for piece in outputs):
         outputs = sorted(outputs, key=lambda piece: place(piece.result.call_id) or ())
     return [(piece, _function_response(piece)) for piece in outputs]
 

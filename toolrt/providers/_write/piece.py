@@ -22,7 +22,7 @@ class Style:
 
     mime_types: Container[str] = ()
     media_follows: bool = False  # An output holds only text, so media goes in a user message.
-    flags_errors: bool = False
+    flags_errors: bool = False  # Otherwise the text has to say that the call failed.
     refuses_blank: bool = False
     counts_outputs: bool = False  # Outputs match calls by position, so an id may repeat.
     has_native_async: bool = False
@@ -43,7 +43,7 @@ def spoken_name(result: ToolResult) -> str:
     return result.name if result.status is Status.UNKNOWN_TOOL else portable_name(result.name)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Writer:
     style: Style
     texts: Texts
@@ -53,7 +53,7 @@ class Writer:
         text, media = self._content(result)
         if self.style.refuses_blank and not text.strip():
             text = self.texts.empty.format(name=portable_name(result.name))
-        if result.is_error and not self.style.flags_errors:
+        if not self.style.flags_errors and result.is_error:
             text = self.texts.error.format(name=portable_name(result.name), content=text)
         return Piece(result, _encodable(text), media)
 
