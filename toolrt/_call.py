@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
     from toolrt._define.tool import Tool
+    from toolrt._delivery.events import Subscription
     from toolrt._remote.claim import CallClaim
     from toolrt._results.result import Status, ToolResult
     from toolrt._run.scope import OneShotScope
@@ -53,19 +54,18 @@ class Call:
 
     __slots__ = (  # noqa: RUF023
         "id", "name", "opener", "tool", "text", "args", "context", "parent", "parent_id",
-        "exempt", "lane", "memo", "limit", "finishers", "claim",
+        "confirmed", "exempt", "lane", "memo", "limit", "finishers", "claim",
         "state", "cancellable", "stop", "forced", "holds", "queued", "gate", "barrier", "stages",
         "awaited",
         "task", "scope", "timers", "on_thread", "returned", "size",
         "reply", "latest", "wanted", "sharers", "claims", "watchers", "reply_told", "latest_told",
-        "waiters",
+        "waiters", "listeners",
     )  # fmt: skip
 
-    # Admission sets these four only for a call that passes its checks.
+    # Admission sets these three only for a call that passes its checks.
     tool: Tool[Any, Any, Any]
     text: str  # The arguments as sent, which the body cannot alter.
     args: Any
-    limit: int | None  # How many bodies of this tool may run at once.
     size: int  # Of the content before any cut. Set with an `ok` result.
 
     def __init__(self, id: str, name: str, opener: Opener, context: Context) -> None:
@@ -76,6 +76,8 @@ class Call:
         self.context: Context | None = context  # Dropped at the end: it refers back to the call.
         self.parent: Call | None = None  # The call whose body made this one, until this one ends.
         self.parent_id: str | None = None  # Set only within one conversation.
+        self.confirmed = False  # It came with `confirm_duplicate: true`.
+        self.limit: int | None = None  # How many bodies of this tool may run at once.
         self.exempt = False  # It takes no runtime-wide slot.
         self.lane: Key | None = None  # Calls with equal lanes are duplicates.
         self.memo: Key | None = None  # Calls with equal memos share a remembered result.
@@ -112,6 +114,7 @@ class Call:
         self.reply_told = False  # Returned to a caller, or posted in the mailbox.
         self.latest_told = False
         self.waiters: list[asyncio.Future[None]] | None = None  # Woken by each new result.
+        self.listeners: list[Subscription] | None = None  # They hear its progress alone.
 
     @property
     def concluded(self) -> bool:

@@ -18,11 +18,12 @@ from toolrt._results.result import Status, ToolResult
 from toolrt._run.outcomes import Outcomes, about
 from toolrt._run.runner import Runner
 from toolrt._schedule.memory import Memory
-from toolrt._schedule.scheduler import START, STOP, Scheduler
+from toolrt._schedule.scheduler import RUN_LATER, RUN_NOW, STOP, WITHDRAWN, Scheduler
 
 if TYPE_CHECKING:
     from toolrt._delivery.conversation import Conversation
     from toolrt._remote.remote import Remote
+    from toolrt._schedule.turn import Turn
     from toolrt._session.opener import Opener
     from toolrt._settings import Settings
 
@@ -48,34 +49,43 @@ class Engine:
     def calls(self) -> list[Call]:
         return [call for conversation in self.conversations.values() for call in conversation.calls]
 
-    def carry_out(self, eager: Call | None = None) -> None:
+    def enter(self, call: Call, turn: Turn | None, eager: bool) -> ToolResult | None:
+        """Put a valid call in flight, or else give its refusal. See `Runner.start` for `eager`."""
+        opener = call.opener
+        room = len(opener.conversation.calls) < opener.max_in_flight
+        if self.events.swamped and self.events.is_behind(opener):
+            room = False
+        ruling = self.scheduler.admit(call, turn, room)
+        if ruling is not RUN_NOW and ruling is not RUN_LATER:
+            return self.outcomes.refused_beside(call, *ruling)
+        opener.conversation.add(call)
+        opener.busy += 1
+        if ruling is RUN_NOW:
+            self.runner.start(call, eager)
+        return None
+
+    def carry_out(self) -> None:
         """Do what the scheduler has decided. Follows every step that may have given orders."""
         if self._carrying_out:  # A listener has come back in. The loop below will get to it.
             return
         self._carrying_out = True
-        orders, last = self.scheduler.orders, None
+        orders = self.scheduler.orders
         try:
             while orders:
                 order, call = orders.popleft()
-                if order is START:
-                    if call.state is not READY:
-                        continue
+                if order is STOP:
+                    self.runner.stop(call)
+                elif order is WITHDRAWN:
+                    self.conclude(call, self.outcomes.stopped(call, started=False))
+                elif call.state is READY:
                     # The call that it waited behind may have left the answer.
-                    if call.memo is not None and (result := self.scheduler.recall(call)):
+                    if (result := self.scheduler.recall(call)) is None:
+                        self.runner.start(call, eager=False)
+                    else:
                         self.scheduler.end(call)
                         self.conclude(call, result)
-                    elif call is eager:
-                        last = call
-                    else:
-                        self.runner.start(call, False)
-                elif order is STOP:
-                    self.runner.stop(call)
-                else:
-                    self.conclude(call, self.outcomes.stopped(call, started=False))
         finally:
             self._carrying_out = False
-        if last is not None:
-            self.runner.start(last, True)
 
     def cancel(self, calls: Iterable[Call], force: bool = False) -> list[Call]:
         """Stop those of the calls that can be stopped, and give the others."""

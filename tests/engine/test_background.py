@@ -200,3 +200,44 @@ async def test_take_updates_can_leave_some(start):
         rt.submit("nope", call_id=call_id)
     taken = rt.take_updates(lambda result: result.call_id == "b") + rt.take_updates()
     assert [result.call_id for result in taken] == ["b", "a", "c"]
+
+
+async def test_updates_that_are_put_back_come_first_and_once(start):
+    rt = await start(steps)
+    await rt.call("steps", call_id="a")
+    await rt.call("steps", call_id="b")
+    await settle()
+    taken = rt.take_updates()
+    await rt.call("steps", call_id="c")
+    await rt.aclose()
+    rt.put_back(taken)
+    rt.put_back(iter(taken))
+    assert [result.call_id for result in rt.take_updates()] == ["a", "b", "c"]
+
+
+async def test_putting_back_wakes_a_reader(start):
+    rt = await start(steps)
+    await rt.call("steps")
+    await settle()
+    taken = rt.take_updates()
+    reader = asyncio.ensure_future(anext(rt.updates()))
+    await settle()
+    rt.put_back(taken)
+    assert await reader == taken
+
+
+async def test_a_handle_hears_the_progress_of_its_own_call_alone(start):
+    probe = Probe()
+    rt = await start(probe.tool)
+    handles = [rt.submit("job", {"n": n}, call_id="same") for n in (1, 2)]
+    heard = []
+    stop = handles[0].watch_progress(lambda event: heard.append(event.message))
+    await probe.started(2)
+    probe.contexts[1].progress("mine")
+    probe.contexts[2].progress("theirs")
+    stop()
+    probe.contexts[1].progress("too late")
+    probe.finish(1)
+    probe.finish(2)
+    await handles[0].result()
+    assert heard == ["mine"]

@@ -201,3 +201,17 @@ async def test_a_namesake_with_no_limit_takes_none_of_a_tool_s_slots(start):
     rt.submit("job", {"n": 1})
     async with rt.session("s", tools=[limited.tool]) as session:
         assert (await session.call("job", {"n": 1})).status == "ok"
+
+
+async def test_two_bodies_that_redeliver_each_other_do_not_wait_for_ever(start):
+    both = asyncio.Barrier(2)
+
+    @tool(on_duplicate="reject", duplicate_key="args")
+    async def ask(me: str, other: str, ctx: RunContext):
+        await both.wait()
+        nested = await ctx.session.call("ask", {"me": other, "other": me}, call_id=other)
+        return nested.status
+
+    rt = await start(ask)
+    turn = [ToolCall("ask", {"me": me, "other": other}, me) for me, other in ("ab", "ba")]
+    assert sorted(result.output for result in await rt.call_all(turn)) == ["ok", "rejected"]

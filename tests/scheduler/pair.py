@@ -7,7 +7,7 @@ from tests.scheduler.model import Entry, Model
 from toolrt import Status, ToolResult
 from toolrt._call import READY, RUNNING, Call
 from toolrt._schedule.memory import Memory
-from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Scheduler
+from toolrt._schedule.scheduler import RUN_NOW, START, STOP, WITHDRAWN, Scheduler
 from toolrt._schedule.turn import Turn
 
 
@@ -32,18 +32,20 @@ class Pair:
             call.lane = None if entry.policy == "allow" else ((), entry.name, entry.key)
             call.memo = ((), entry.name, args) if entry.remember else None
             call.cancellable, call.limit, call.parent = entry.cancellable, entry.limit, parent
-            call.exempt, call.size = entry.nested, 0
+            call.exempt, call.size, call.confirmed = entry.nested, 0, confirmed
             if self.recall(call, entry):
                 continue
 
             expected = self.model.refusal(entry, confirmed)
-            refusal = self.scheduler.admit(call, confirmed, turn, room=True)
-            if refusal is not None:
-                assert (refusal[0].value, self.entries.get(refusal[1])) == expected
+            verdict, holder = ruling = self.scheduler.admit(call, turn, room=True)
+            if not verdict.admits:
+                assert (verdict.value, self.entries.get(holder)) == expected
                 # Its caller may yet give up, which must change nothing.
                 assert self.scheduler.stop(call, Status.CANCELLED)
             else:
                 assert expected is None
+                if ruling is RUN_NOW:
+                    self.orders.add((START, call))  # Whoever admits it starts it.
                 self.model.admit(entry, earlier)
                 self.entries[call], self.parents[call] = entry, parent
                 earlier.append(entry)

@@ -214,25 +214,22 @@ def queues_in_place_of_replacing(patch):
 @caught_as(4, "'replace'.*started before")
 def starts_a_replacement_during_the_cleanup(patch):
     def admit(original, self, call, *args):
-        refusal = original(self, call, *args)
-        if call.queued and not refusal and call.tool.on_duplicate == "replace":
+        ruling = original(self, call, *args)
+        if call.queued and ruling[0].admits and call.tool.on_duplicate == "replace":
             call.queued = False
             self.lift(call)
-        return refusal
+        return ruling
 
     around(patch, Scheduler, "admit", admit)
 
 
 @caught_as(4, "'confirm'.*admitted beside")
 def takes_false_for_a_confirmation(patch):
-    around(
-        patch,
-        Scheduler,
-        "admit",
-        lambda admit, self, call, _, *rest: admit(
-            self, call, "confirm_duplicate" in call.text, *rest
-        ),
-    )
+    def admit(original, self, call, *rest):
+        call.confirmed = "confirm_duplicate" in call.text
+        return original(self, call, *rest)
+
+    around(patch, Scheduler, "admit", admit)
 
 
 @caught_as(4, "Under")

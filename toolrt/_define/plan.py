@@ -20,11 +20,12 @@ class Plan:
             exception is a crash in the user's validator.
         invoke: Calls the body with `(args, ctx)`, and gives an async one's coroutine.
         key: From the arguments to what the call's duplicates have in common.
+        has_rules: A call may have to wait for others, be answered by them, or be stopped.
     """
 
     __slots__ = (
-        "cancellable", "invoke", "is_async", "key", "split_confirmation", "validate",
-        "wants_context",
+        "cancellable", "has_rules", "invoke", "is_async", "key", "split_confirmation",
+        "validate", "wants_context",
     )  # fmt: skip
 
     fingerprint = staticmethod(fingerprint)
@@ -35,6 +36,7 @@ class Plan:
         body: Body,
         duplicate_key: str | Callable[[Any], str],
         cancellable: bool,
+        may_wait: bool,
     ) -> None:
         self.validate: Callable[[str], Any] = parameters.validate
         self.split_confirmation = partial(split_confirmation, has_decimals=parameters.has_decimals)
@@ -43,6 +45,7 @@ class Plan:
         self.wants_context = body.wants_context
         self.key = _key_function(duplicate_key)
         self.cancellable = cancellable
+        self.has_rules = may_wait or cancellable or not body.is_async
 
 
 def _key_function(duplicate_key: str | Callable[[Any], str]) -> Callable[[Any], str]:

@@ -93,7 +93,8 @@ class Tool(Generic[Args, UserData, Result]):
         ):
             raise ValueError(f"on_duplicate='confirm' adds the parameter {CONFIRM!r}. Rename yours")
         cancellable = ToolFlag.CANCELLABLE in self.flags
-        self._set(_plan=Plan(parameters, body, self.duplicate_key, cancellable))
+        may_wait = bool(self.on_duplicate != "allow" or self.remember or self.max_concurrency)
+        self._set(_plan=Plan(parameters, body, self.duplicate_key, cancellable, may_wait))
 
     @property
     def json_schema(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Conversation:
         self.calls: dict[Call, None] = {}  # Admitted and not concluded, oldest first.
         # The same calls. Arguments are compared only once an id comes a second time.
         self.by_id: dict[str, Call | Namesakes] = {}
-        self.mailbox = Mailbox()
+        self.mailbox = Mailbox(key)
 
     def add(self, call: Call) -> None:
         self.calls[call] = None

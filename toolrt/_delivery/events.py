@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from toolrt import _log
 from toolrt._call import NEW, RUNNING, Call
 from toolrt._results.result import ToolResult
-from toolrt._run.outcomes import about, clip
+from toolrt._run.outcomes import about, naming
 
 if TYPE_CHECKING:
     from toolrt._run.runner import Runner
@@ -99,7 +99,7 @@ class Events:
         self, call: Call, message: str | None, done: float | None, total: float | None
     ) -> None:
         if call.state is RUNNING and not call.concluded:
-            self._emit(call, CallProgress(*_header(call), message, done, total))
+            self._emit(call, CallProgress(*_header(call), message, done, total), call.listeners)
 
     def finished(self, call: Call, result: ToolResult) -> None:
         self._emit(call, CallFinished(*_header(call), result))
@@ -121,8 +121,10 @@ class Events:
 
         return unsubscribe
 
-    def _emit(self, call: Call, event: Event) -> None:
+    def _emit(self, call: Call, event: Event, own: list[Subscription] | None = None) -> None:
         audience = self.listeners + call.opener.listeners
+        if own:
+            audience += own
         # Queued for all before any is called, as a listener may itself cause the next event.
         for subscription in audience:
             queued = _Queued(event, call)
@@ -188,12 +190,7 @@ class Events:
 
 
 def _log_event(payloads: bool, event: Event) -> None:
-    fields: dict[str, Any] = {
-        "tool": clip(event.name),
-        "call_id": clip(event.call_id),
-        "session_id": event.session_id,
-        "tenant": event.tenant,
-    }
+    fields = naming(event.name, event.call_id, event.tenant, event.session_id)
     if isinstance(event, CallStarted):
         if payloads:
             fields["arguments"] = repr(event.arguments)

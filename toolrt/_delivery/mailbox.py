@@ -12,16 +12,17 @@ from collections.abc import Callable
 from toolrt import _log
 from toolrt._call import Call
 from toolrt._results.result import ToolResult
-from toolrt._run.outcomes import about, clip
+from toolrt._run.outcomes import naming
 from toolrt._run.waiting import resolve
 
 MAX_UNTAKEN = 10_000
 
 
 class Mailbox:
-    __slots__ = ("_changed", "untaken")
+    __slots__ = ("_changed", "_key", "untaken")
 
-    def __init__(self) -> None:
+    def __init__(self, key: tuple[str | None, str | None]) -> None:
+        self._key = key  # The conversation's tenant and id.
         self.untaken: OrderedDict[int, ToolResult] = OrderedDict()  # By `id`, oldest first.
         self._changed: asyncio.Future[None] | None = None
 
@@ -75,6 +76,12 @@ class Mailbox:
             del self.untaken[id(result)]
         return results
 
+    def put_back(self, results: list[ToolResult]) -> None:
+        for result in reversed(results):
+            self.untaken[id(result)] = result
+            self.untaken.move_to_end(id(result), last=False)
+        self._grown()
+
     async def wait(self) -> None:
         """Wait for a post, or for `wake`."""
         if self._changed is None:
@@ -88,9 +95,12 @@ class Mailbox:
     def _put(self, call: Call, result: ToolResult) -> None:
         result.parent = call.parent_id
         self.untaken[id(result)] = result
-        if len(self.untaken) > MAX_UNTAKEN:
+        self._grown()
+
+    def _grown(self) -> None:
+        while len(self.untaken) > MAX_UNTAKEN:
             _, lost = self.untaken.popitem(last=False)
-            fields = about(call) | {"tool": clip(lost.name), "call_id": clip(lost.call_id)}
+            fields = naming(lost.name, lost.call_id, *self._key)
             _log.error("untaken result dropped", None, status=lost.status.value, **fields)
         if self._changed is not None:
             self.wake()

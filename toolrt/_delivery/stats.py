@@ -8,7 +8,6 @@ from toolrt._call import READY, WAITING, Call
 from toolrt._results.result import Status, ToolResult
 
 MAX_NAMES = 10_000
-_UNKNOWN_TOOL = Status.UNKNOWN_TOOL
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,18 +30,19 @@ class Tally:
         self._finished: dict[str, dict[Status, int]] = {}
 
     def count(self, result: ToolResult) -> None:
-        # Models invent names without end, and so may hosts; those share the name "".
-        name = "" if result.status is _UNKNOWN_TOOL else result.name
-        counts = self._finished.get(name)
-        if counts is None:
-            name = name if len(self._finished) < MAX_NAMES else ""
-            counts = self._finished.setdefault(name, dict.fromkeys(Status, 0))
-        counts[result.status] += 1
+        try:
+            self._finished[result.name][result.status] += 1
+        except KeyError:
+            # Models invent names without end, and so may hosts; those share the name "".
+            has_room = result.name in self._finished or len(self._finished) < MAX_NAMES
+            name = result.name if has_room and result.status is not Status.UNKNOWN_TOOL else ""
+            counts = self._finished.setdefault(name, {})
+            counts[result.status] = counts.get(result.status, 0) + 1
 
     def report(self, names: Iterable[str], calls: list[Call]) -> dict[str, ToolStats]:
         in_flight = Counter(call.name for call in calls)
         waiting = Counter(call.name for call in calls if call.state in (WAITING, READY))
         return {
-            name: ToolStats(in_flight[name], waiting[name], +Counter(self._finished.get(name)))
+            name: ToolStats(in_flight[name], waiting[name], Counter(self._finished.get(name)))
             for name in (*names, *self._finished, *in_flight)
         }

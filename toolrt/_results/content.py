@@ -16,7 +16,7 @@ _serializer = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "s
 def render(value: Any, messages: Messages) -> tuple[str, tuple[Media, ...]]:
     """Give the content and the parts for a value. Raises if it cannot be serialised."""
     if isinstance(value, str):
-        return (value if type(value) is str else str.__str__(value)), ()
+        return str.__str__(value), ()
     parts: list[Media] = []
     encoded = _encode(value, messages, parts)
     if parts:

@@ -102,7 +102,7 @@ class RunContext(Generic[UserData]):
         """Emit a `CallProgress` event, and nothing more. Safe from a thread."""
         call = self._call
         engine = call.opener.engine
-        if not (engine.events.listeners or call.opener.listeners):
+        if not (engine.events.listeners or call.opener.listeners or call.listeners):
             return
         if engine.runner.on_loop():
             engine.events.progress(call, message, done, total)

@@ -39,7 +39,7 @@ class Outcomes:
 
     def returned(self, call: Call, output: Any) -> ToolResult:
         try:
-            content, parts = render(output, self.messages)
+            content, parts = (output, ()) if type(output) is str else render(output, self.messages)
         except BaseException as error:
             _log.error("result cannot be serialised", error, **about(call))
             content, parts = self._text(call, "unserializable"), ()
@@ -93,6 +93,13 @@ class Outcomes:
             key = "committed"
         return self.say(call, status, key, other=other)
 
+    def refused_beside(self, call: Call, verdict: Verdict, other: Call | None) -> ToolResult:
+        """As `refused`, where the call in the way is one of this runtime's."""
+        if other is None:
+            return self.refused(call, verdict)
+        own = other.opener.conversation is call.opener.conversation
+        return self.refused(call, verdict, other.id if own else None, other.tool._plan.cancellable)
+
     def running(self, call: Call, update: ToolResult) -> ToolResult:
         """Turn what `returned` made of an update into a result that says it is not the end."""
         content = self._cut(call, self._text(call, "running", update=update.content))
@@ -111,11 +118,14 @@ class Outcomes:
 
 
 def about(call: Call) -> dict[str, Any]:
+    return naming(call.name, call.id, *call.opener.conversation.key)
+
+
+def naming(tool: str, call_id: str, tenant: str | None, session_id: str | None) -> dict[str, Any]:
     """The fields that name a call in a log line. A standard record refuses one called `name`."""
-    tenant, session_id = call.opener.conversation.key
     return {
-        "tool": clip(call.name),
-        "call_id": clip(call.id),
+        "tool": clip(tool),
+        "call_id": clip(call_id),
         "session_id": session_id,
         "tenant": tenant,
     }

@@ -120,13 +120,14 @@ class Runner:
 
     def start(self, call: Call, eager: bool) -> None:
         """Spawn a READY call. Only if `eager` may its body begin before this returns."""
-        has_factory = self.loop.get_task_factory() is not None
-        if eager and self._can_be_eager and not has_factory:
+        if self.loop.get_task_factory() is not None:  # It may be eager, so the body waits a tick.
+            call.task = self._spawn(self._run(call, True), context=call.context)
+        elif eager and self._can_be_eager:
             task = self._spawn(self._run(call, False), context=call.context, eager_start=True)
-        else:  # A task factory may be eager, so under one the body first waits a tick.
-            task = self._spawn(self._run(call, has_factory), context=call.context)
-        if call.state is not ENDED:
-            call.task = task
+            if call.state is not ENDED:
+                call.task = task
+        else:
+            call.task = self._spawn(self._run(call, False), context=call.context)
 
     def stop(self, call: Call) -> None:
         """Cancel a RUNNING body now, and once more after each `cancel_grace`."""

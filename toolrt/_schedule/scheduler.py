@@ -20,13 +20,16 @@ from toolrt._schedule.waits import waits_for
 
 
 class Order(Enum):
-    START = "start"  # It is READY: spawn its task, unless it has been withdrawn since.
+    START = "start"  # It has become READY: spawn its task, unless it has been withdrawn since.
     STOP = "stop"  # It is RUNNING: cancel its body.
     WITHDRAWN = "withdrawn"  # It ENDED without starting: say so.
 
 
 START, STOP, WITHDRAWN = Order
-Refusal = tuple[Verdict, Call | None]
+
+Ruling = tuple[Verdict, Call | None]  # For a refusal, with the call in the way if there is one.
+RUN_NOW: Ruling = Verdict.RUN, None
+RUN_LATER: Ruling = Verdict.WAIT, None
 
 
 class Scheduler:
@@ -42,27 +45,22 @@ class Scheduler:
         # No lane is empty, and its first call is never `queued`.
         self._lanes: dict[Key, OrderedDict[Call, None]] = {}
 
-    def admit(self, call: Call, confirmed: bool, turn: Turn | None, room: bool) -> Refusal | None:
+    def admit(self, call: Call, turn: Turn | None, room: bool) -> Ruling:
         """Take in a NEW call, or refuse it and change nothing.
 
-        `room` is false if the call's session is at its own limit.
+        Gives `RUN_NOW` for one that is READY for the caller to start, and `RUN_LATER` for one
+        that will get an order. `room` is false if the call's session is at its own limit.
         """
         verdict = None
-        lane = None if call.lane is None else self._lanes.get(call.lane)
-        if lane is not None:
-            verdict, holder = decide(call.tool.on_duplicate, lane, confirmed)
+        if call.lane is not None and (holders := self._lanes.get(call.lane)) is not None:
+            verdict, holder = decide(call.tool.on_duplicate, holders, call.confirmed)
             if not verdict.admits:
                 return verdict, holder
+            call.queued = verdict is not Verdict.RUN
         if not room or self.size >= self._max_in_flight:
             return Verdict.OVERLOADED, None
-
-        call.queued = verdict is not None and verdict is not Verdict.RUN
-        if (parent := call.parent) is not None:
-            if self.waits_for(call, parent.lineage()):
-                return Verdict.DEADLOCK, None
-            if parent.awaited is None:
-                parent.awaited = set()
-            parent.awaited.add(call)
+        if call.parent is not None and not self.nest(call, call.parent):
+            return Verdict.DEADLOCK, None
 
         self.size += 1
         call.state = WAITING
@@ -71,21 +69,31 @@ class Scheduler:
             call.barrier = stage
             self._barred += 1
             call.holds += 1
-        if lane is not None:
-            call.holds += call.queued
-            older = list(lane) if verdict is Verdict.REPLACE else []
-            lane[call] = None
+        if call.lane is not None:
+            if verdict is None:
+                holders = self._lanes[call.lane] = OrderedDict()
+            assert holders is not None
+            holders[call] = None
             if call.queued:
-                # Newest first, or withdrawing one would promote the next.
-                for victim in reversed(older):
-                    self.stop(victim, Status.REPLACED)
-                return None
-        elif call.lane is not None:
-            lane = self._lanes[call.lane] = OrderedDict()
-            lane[call] = None
-        if not call.holds:
-            self._advance(call)
-        return None
+                call.holds += 1
+                if verdict is Verdict.REPLACE:
+                    # Newest first, or withdrawing one would promote the next.
+                    for victim in list(holders)[-2::-1]:
+                        self.stop(victim, Status.REPLACED)
+                return RUN_LATER
+        if call.holds or not self._has_slots(call):
+            return RUN_LATER
+        call.state = READY
+        return RUN_NOW
+
+    def nest(self, call: Call, parent: Call) -> bool:
+        """Note that a body waits for a call, unless that would be a deadlock."""
+        if self.waits_for(call, parent.lineage()):
+            return False
+        if parent.awaited is None:
+            parent.awaited = set()
+        parent.awaited.add(call)
+        return True
 
     def recall(self, call: Call) -> ToolResult | None:
         """Give the remembered result that answers a NEW or READY call, if there is one."""
@@ -100,8 +108,8 @@ class Scheduler:
     def lift(self, call: Call) -> None:
         """Remove one of the call's holds."""
         call.holds -= 1
-        if not call.holds and call.state is WAITING:
-            self._advance(call)
+        if not call.holds and call.state is WAITING and self._has_slots(call):
+            self._grant(call)
 
     def commit(self, call: Call) -> bool:
         """Make the call not cancellable, unless it has been asked to stop."""
@@ -164,9 +172,9 @@ class Scheduler:
         """Whether the call might be unable to end until one of `others` has."""
         return waits_for(call, others, self._lanes, self._slots, bool(self._barred))
 
-    def _advance(self, call: Call) -> None:
-        if (call.limit is None and self._slots.limit is None) or self._slots.acquire(call):
-            self._grant(call)
+    def _has_slots(self, call: Call) -> bool:
+        """Take the call's slots, or else queue it for them."""
+        return (call.limit is None and self._slots.limit is None) or self._slots.acquire(call)
 
     def _grant(self, call: Call) -> None:
         call.state = READY

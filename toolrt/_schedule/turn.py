@@ -30,7 +30,7 @@ class Turn:
         self._stages: deque[Stage] = deque()
         self.holders: dict[Key, Call] = {}  # The last call admitted to each lane, ended or not.
 
-    def judge(self, call: Call, lane: Key, confirmed: bool) -> tuple[Verdict, Call] | None:
+    def judge(self, call: Call, lane: Key) -> tuple[Verdict, Call] | None:
         """Refuse the duplicate of a call that has ended, as if the turn had come all at once."""
         earlier = self.holders.get(lane)
         if earlier is None or earlier.state is not ENDED:
@@ -38,7 +38,7 @@ class Turn:
         succeeded = earlier.latest is not None and earlier.latest.status is Status.OK
         if (earlier.id, earlier.text) == (call.id, call.text) and not succeeded:
             return None  # The host is retrying that very call.
-        verdict, _ = decide(call.tool.on_duplicate, [earlier], confirmed)
+        verdict, _ = decide(call.tool.on_duplicate, [earlier], call.confirmed)
         return None if verdict.admits else (verdict, earlier)
 
     def join(self, call: Call) -> Stage | None:

@@ -1,11 +1,12 @@
 """The host's views of a call in flight."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from toolrt._call import READY, WAITING, Call
+from toolrt._delivery.events import CallProgress, Listener
 from toolrt._results.result import ToolResult
 
 
@@ -70,6 +71,13 @@ class CallHandle:
                 yield result
         finally:
             mailbox.hand_back(call)
+
+    def watch_progress(self, listener: Callable[[CallProgress], object]) -> Callable[[], None]:
+        """As `Session.subscribe`, for the progress of this one call."""
+        call = self._call
+        if call.listeners is None:
+            call.listeners = []
+        return call.opener.engine.events.subscribe(call.listeners, cast(Listener, listener))
 
     def put_back(self) -> None:
         """Send a reply that was taken, but that the history has lost, to `take_updates()`."""

@@ -92,7 +92,7 @@ class Opener:
     def release(self) -> None:
         """Count one call or event as done."""
         self.busy -= 1
-        if not self.busy and self.drain is not None:
+        if self.drain is not None and not self.busy:
             resolve(self.drain.idle)
 
     def use_own_tools(self, tools: object) -> None:

@@ -63,11 +63,10 @@ class Session(Generic[UserData]):
         If the awaiting task is cancelled, a CANCELLABLE call is cancelled and any other finishes;
         either way the reply goes to `take_updates()`.
         """
-        call = admit(self._opener, name, arguments, call_id)
+        call = admit(self._opener, name, arguments, call_id, None, True)
         try:
-            # A policy must see the same order of events on every Python, and only some are eager.
-            plain = call.lane is None and call.parent is None
-            self._engine.carry_out(call if plain else None)
+            if self._engine.scheduler.orders:
+                self._engine.carry_out()
             if call.reply is None:
                 # A body that is due to run may well end in that step. Queueing right behind it
                 # gets the reply a whole turn of the loop sooner than a future would.
@@ -102,7 +101,7 @@ class Session(Generic[UserData]):
         admitted: list[Call] = []
         try:
             for request in requests:
-                admitted.append(admit(opener, request, None, None, turn))
+                admitted.append(admit(opener, request, None, None, turn, False))
             self._engine.carry_out()
             if all(call.reply is not None for call in admitted):
                 await tick()
@@ -127,7 +126,7 @@ class Session(Generic[UserData]):
         Calls submitted with one `Turn()` keep to `sequential` and are each other's duplicates,
         as if they were one `call_all`, even if one ends before the next arrives.
         """
-        call = admit(self._opener, name, arguments, call_id, turn)
+        call = admit(self._opener, name, arguments, call_id, turn, False)
         self._opener.conversation.mailbox.hand_back(call)
         self._engine.carry_out()
         return CallHandle(call)
@@ -171,6 +170,10 @@ class Session(Generic[UserData]):
         Results that fail `where` are left for later.
         """
         return self._opener.conversation.mailbox.take_all(where)
+
+    def put_back(self, updates: Iterable[ToolResult]) -> None:
+        """Return what `take_updates()` gave, but the history has lost. It goes first, in order."""
+        self._opener.conversation.mailbox.put_back(list(updates))
 
     async def updates(self) -> AsyncIterator[list[ToolResult]]:
         """Give each batch of `take_updates()` as it comes, until the session has closed."""
