@@ -137,6 +137,10 @@ class Call:
         ancestors = self.parent.lineage() if self.parent and self.parent_id else ()
         return any(ancestor.reply is not None for ancestor in ancestors)
 
+    def spared(self) -> bool:
+        """Nobody here wants it any more. True if a redelivery on another worker keeps it alive."""
+        return self.claim is not None and self.claim.spare()
+
     @contextmanager
     def awaiting(self, others: Iterable[Call]) -> Iterator[None]:
         """Note that the body waits for these, so that none of them comes to wait for it in turn."""

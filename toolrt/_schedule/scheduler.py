@@ -6,7 +6,7 @@ back in halfway through a step.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from enum import Enum
 
@@ -16,7 +16,7 @@ from toolrt._schedule.memory import Memory
 from toolrt._schedule.policy import Verdict, decide
 from toolrt._schedule.slots import Slots
 from toolrt._schedule.turn import Turn
-from toolrt._schedule.waits import waits_for
+from toolrt._schedule.waits import held_up_by
 
 
 class Order(Enum):
@@ -170,7 +170,11 @@ class Scheduler:
 
     def waits_for(self, call: Call, others: Collection[Call]) -> bool:
         """Whether the call might be unable to end until one of `others` has."""
-        return waits_for(call, others, self._lanes, self._slots, bool(self._barred))
+        return any(each in others for each in self.held_up_by(call))
+
+    def held_up_by(self, call: Call) -> Iterator[Call]:
+        """Give the call, and every call that might have to end before it can."""
+        return held_up_by(call, self._lanes, self._slots, bool(self._barred))
 
     def _has_slots(self, call: Call) -> bool:
         """Take the call's slots, or else queue it for them."""

@@ -4,19 +4,16 @@ It errs towards yes: a body is taken to await all its nested calls, and a call t
 slot of a full limit is taken to wait for every holder.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from toolrt._call import NEW, RUNNING, WAITING, Call, Key
 from toolrt._schedule.slots import Slots
 
 
-def waits_for(
-    call: Call,
-    others: Collection[Call],
-    lanes: Mapping[Key, Iterable[Call]],
-    slots: Slots,
-    any_barred: bool,
-) -> bool:
+def held_up_by(
+    call: Call, lanes: Mapping[Key, Iterable[Call]], slots: Slots, any_barred: bool
+) -> Iterator[Call]:
+    """Give the call, and every call that might have to end before it can."""
     # Those queued in a lane want the same tool's slot, so usually only the first tells us more.
     whole_lanes = any_barred or slots.full
     seen, frontier = {call}, [call]
@@ -26,7 +23,7 @@ def waits_for(
     def blockers(waiter: Call) -> Iterator[Call]:
         if waiter.state is RUNNING:
             yield from waiter.awaited or ()
-        elif waiter.state in (NEW, WAITING):
+        elif waiter.state in (NEW, WAITING) and not (waiter.claim and waiter.claim.following):
             yield from slots.blockers(waiter)
             if waiter.claim is not None:
                 yield from waiter.claim.blockers()
@@ -41,9 +38,7 @@ def waits_for(
 
     while frontier:
         current = frontier.pop()
-        if current in others:
-            return True
+        yield current
         fresh = set(blockers(current)) - seen
         seen |= fresh
         frontier += fresh
-    return False

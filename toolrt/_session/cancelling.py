@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 
 from toolrt._call import Call
-from toolrt._errors import NotCancellableError
+from toolrt._errors import CancelUnknownError, NotCancellableError
 from toolrt._results.result import Status
 from toolrt._session.opener import Opener
 
@@ -22,9 +22,12 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
     unstoppable = engine.cancel(calls)
     caller = engine.runner.caller()
     lineage = set() if caller is None else caller.lineage()
-    stopped = False
+    stopped, failure = False, None
     if engine.remote is not None and engine.accepting:
-        stopped = await engine.remote.cancel(opener, call_id, found=bool(calls))
+        try:
+            stopped = await engine.remote.cancel(opener, call_id)
+        except (NotCancellableError, CancelUnknownError) as error:
+            failure = error  # It is raised once this worker's calls have ended.
     for call in calls:
         if call.stop is None:
             continue
@@ -36,6 +39,8 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
     for call in unstoppable:
         why = "has committed" if call.tool._plan.cancellable else "is not CANCELLABLE"
         raise NotCancellableError(f"Call {call_id!r} to {call.name!r} has started and {why}.")
+    if failure is not None:
+        raise failure
     return stopped
 
 
@@ -46,4 +51,4 @@ def give_up(opener: Opener, calls: list[Call]) -> None:
     for call in calls:
         call.wanted -= 1
         opener.conversation.mailbox.hand_back(call)
-    opener.engine.cancel(call for call in calls if call.cancellable and not call.wanted)
+    opener.engine.cancel(c for c in calls if c.cancellable and not c.wanted and not c.spared())

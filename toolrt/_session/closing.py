@@ -102,7 +102,8 @@ def begin_close(openers: list[Opener], timeout: float | None) -> None:
             opener.leave()
     for opener in fresh:
         if calls := opener.conversation.calls:
-            opener.engine.cancel(c for c in calls if c.cancellable and _is_left(c, opener))
+            left = [call for call in calls if call.cancellable and _is_left(call, opener)]
+            opener.engine.cancel(call for call in left if not call.spared())
             _report(_log.info, "close is waiting", opener.calls())
     for opener in openers:
         if opener.drain is not None:

@@ -39,6 +39,8 @@ class Lifetime:
         self._engine.accepting = False
         self._patience.limit(timeout)
         begin_close(list(self._engine.openers), timeout)
+        if self._engine.remote is not None:
+            self._engine.remote.begin_close()
         resolve(self._closing)
 
     async def _hold(self) -> None:
