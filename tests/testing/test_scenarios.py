@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, NaiveDatetime
 from typing_extensions import TypedDict
 
 from toolrt import ToolCall, Toolset, testing, tool
-from toolrt.testing import Call, CallAll, Scenario, scenarios, simulate
+from toolrt.testing import Call, CallAll, Close, Scenario, Shutdown, Tick, Wait, scenarios, simulate
 from toolrt.testing._schemas import from_parameters
 
 
@@ -252,6 +252,13 @@ def test_a_failing_test_shows_the_timeline():
         (lambda: scenarios([book], sessions={"ann": None}), "labels to options"),
         (lambda: Call(book), "a tool's name"),
         (lambda: Call("book", via="send"), "via must be"),
+        (lambda: Call("book", approved="no"), "approved must be"),
+        (lambda: Wait(-1), "Wait takes"),
+        (lambda: Wait("1"), "Wait takes"),
+        (lambda: Wait(float("inf")), "Wait takes"),
+        (lambda: Tick(1.5), "Tick takes"),
+        (lambda: Close(timeout=-1), "timeout must be"),
+        (lambda: Shutdown(timeout=float("nan")), "timeout must be"),
         (lambda: CallAll([ToolCall("book")]), "list of Call steps"),
         (lambda: scenarios({"other": book}), "one name"),
         (lambda: Scenario([book], [Call("book", session="s2")]), "needs a session"),

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from toolrt import ToolCall, ToolFlag, ToolResult
+from toolrt.testing._scenario import AnyTool
 from toolrt.testing._sent import Sent
-from toolrt.testing._steps import AnyTool
 
 
 class Moment(NamedTuple):
@@ -82,7 +82,7 @@ class Delivery:
     sent: Sent
     opening: Opening
     at: Moment  # Shared by the deliveries of one turn.
-    via: str
+    via: str  # The session's method: `call`, `call_all` or `submit`.
     call: CallRecord | None = None
     answer: ToolResult | None = None
     answered: Moment = NEVER
@@ -102,13 +102,13 @@ class CallRecord:
     parent: CallRecord | None
     arguments: Any = UNSEEN  # A copy of the validated arguments, if they were seen.
     started: Moment = NEVER
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)  # Several, if a middleware retries.
     spans: list[Run] = field(default_factory=list)  # Of the outermost middleware, or the body.
     committing: Moment = NEVER  # Just before a `commit` that succeeded,
     committed: Moment = NEVER  # and just after.
     backgrounded: Moment = NEVER
     finished: Moment = NEVER
-    finals: list[ToolResult] = field(default_factory=list)
+    finals: list[ToolResult] = field(default_factory=list)  # One, unless a promise is broken.
 
     def __str__(self) -> str:
         return f"{self.id!r} ({self.name!r} in {self.opening.conversation[1]!r})"
@@ -150,7 +150,7 @@ class Log:
 
     def __init__(self, clock: Callable[[], float], options: Mapping[str, Any]) -> None:
         self.options = options  # The runtime's.
-        self.steps: list[Moment] = []
+        self.steps: list[Moment] = []  # When each step of the scenario was taken.
         self.deliveries: list[Delivery] = []
         self.calls: list[CallRecord] = []
         self.requests: list[Request] = []
@@ -159,7 +159,7 @@ class Log:
         self.lingering: list[CallRecord] = []  # Still going when the simulation lost patience.
         self.faults: list[tuple[int, str]] = []  # Broken promises that were seen on the spot.
         self._clock = clock
-        self.order = 0
+        self.order = 0  # That of the latest moment.
 
     def now(self) -> Moment:
         self.order += 1

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from pydantic_core import to_jsonable_python
 
 from toolrt._extras import requires_extra
-from toolrt.testing._steps import AnyTool
+from toolrt.testing._scenario import AnyTool
 
 with requires_extra("testing"):
     from hypothesis import strategies as st

@@ -7,11 +7,11 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
-from toolrt import ClosedError, Event, NotCancellableError, Runtime, ToolCall
+from toolrt import ClosedError, Event, NotCancellableError, Runtime
 from toolrt._extras import requires_extra
 from toolrt.testing import _steps as steps
 from toolrt.testing._records import NEVER, Log, Opening
-from toolrt.testing._steps import Scenario
+from toolrt.testing._scenario import Scenario
 from toolrt.testing._trace import Trace
 from toolrt.testing._virtual import Stalled, VirtualLoop, run_virtual
 from toolrt.testing._watch_bodies import watch_middleware, watch_tool
@@ -142,13 +142,13 @@ class Host:
         session = self._sessions[step.session]
         match step:
             case steps.Call(via="call"):
-                await session.call(_request(step))
+                await session.call(steps.request_of(step))
             case steps.Call():
-                handle = session.submit(_request(step))
+                handle = session.submit(steps.request_of(step))
                 if step.via != "submit":
                     await getattr(handle, step.via)()
             case steps.CallAll():
-                await session.call_all(map(_request, step.calls))
+                await session.call_all(map(steps.request_of, step.calls))
             case steps.Cancel():
                 await session.cancel(step.id)
             case steps.GiveUp():
@@ -230,10 +230,6 @@ class Host:
         if "handle" in context:
             self._log.faults.append((1, f"{context['message']}: {context.get('exception')!r}"))
         loop.default_exception_handler(context)
-
-
-def _request(call: steps.Call) -> ToolCall:
-    return ToolCall(call.name, call.arguments, call.id, call.incomplete, call.approved)
 
 
 def _runtime_tasks() -> list[asyncio.Task[Any]]:

@@ -1,20 +1,21 @@
-"""A scenario as plain data. Its `repr` is the Python that builds it."""
+"""The things that a host can do in a scenario.
+
+Each checks its values when it is made. Later, the error would be taken for a broken promise.
+"""
 
 from __future__ import annotations
 
-import keyword
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from typing import Any, Literal, TypeAlias, get_args
 
-from toolrt import Tool
+from toolrt import ToolCall
 
-AnyTool: TypeAlias = Tool[Any, Any, Any]
-Tools: TypeAlias = Iterable[AnyTool] | Mapping[str, AnyTool]
-Sessions: TypeAlias = int | Mapping[str, Mapping[str, Any]]
 Via: TypeAlias = Literal["call", "submit", "reply", "result"]
 
 FIRST = "s1"
+_LONGEST_WAIT = 10**9  # Seconds. Past this, the virtual clock takes a program for stalled.
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +58,11 @@ class Call(InSession):
             raise TypeError(f"A Call takes a tool's name, not {self.name!r}")
         if self.via not in get_args(Via):
             raise ValueError(f"via must be one of {get_args(Via)}, not {self.via!r}")
+        request_of(self)
+
+
+def request_of(call: Call) -> ToolCall:
+    return ToolCall(call.name, call.arguments, call.id, call.incomplete, call.approved)
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,6 +108,9 @@ class Close(InSession):
 
     timeout: float | None = None
 
+    def __post_init__(self) -> None:
+        _check_timeout(self.timeout)
+
 
 @dataclass(frozen=True, repr=False)
 class Reopen(InSession):
@@ -114,12 +123,19 @@ class Shutdown(Step):
 
     timeout: float | None = None
 
+    def __post_init__(self) -> None:
+        _check_timeout(self.timeout)
+
 
 @dataclass(frozen=True, repr=False)
 class Wait(Step):
     """Let time pass: so many seconds, or else until the next timer is due."""
 
     seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if not _is_time(self.seconds, _LONGEST_WAIT):
+            raise ValueError(f"Wait takes 0 to {_LONGEST_WAIT:,} seconds, not {self.seconds!r}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,74 +144,15 @@ class Tick(Step):
 
     count: int = 1
 
-
-class Scenario:
-    """Some tools, and what a host does with them.
-
-    Args:
-        sessions: How many there are (`s1`, `s2` and so on), or a mapping from their labels to
-            the options of `Runtime.session`. The label is the id, unless the options give one.
-    """
-
-    def __init__(self, tools: Tools, steps: Iterable[Step], *, sessions: Sessions = 1) -> None:
-        self.tools = named(tools)
-        self._keyed = isinstance(tools, Mapping)
-        self.steps = list(steps)
-        self.sessions = labelled(sessions)
-        for step in self.steps:
-            if not isinstance(step, Step):
-                raise TypeError(f"A step is a Call, a Wait or the like, not {step!r}")
-            if isinstance(step, InSession) and step.session not in self.sessions:
-                raise ValueError(f"{step!r} needs a session among {list(self.sessions)}")
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Scenario):
-            return NotImplemented
-        return (self.tools, self.steps, self.sessions) == (other.tools, other.steps, other.sessions)
-
-    def __repr__(self) -> str:
-        return self._around(f"{step!r}," for step in self.steps)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        for number, line in enumerate(repr(self).split("\n")):
-            if number:
-                printer.break_()
-            printer.text(line)
-
-    def _around(self, lines: Iterable[str]) -> str:
-        names = [tool.name for tool in self.tools]
-        by_name = not self._keyed and all(map(_is_variable, names))
-        tools = f"[{', '.join(names)}]" if by_name else "tools"
-        counted = self.sessions == labelled(len(self.sessions))
-        sessions = len(self.sessions) if counted else self.sessions
-        end = "])" if sessions == 1 else f"], sessions={sessions!r})"
-        return "\n".join([f"Scenario({tools}, [", *(f"    {line}" for line in lines), end])
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int) or self.count < 0:
+            raise ValueError(f"Tick takes a whole number of turns, not {self.count!r}")
 
 
-def named(tools: Tools) -> list[AnyTool]:
-    """List the tools, giving each anonymous one its key."""
-    if not isinstance(tools, Iterable):
-        raise TypeError(f"A scenario takes a list or a mapping of tools, not {tools!r}")
-    pairs = tools.items() if isinstance(tools, Mapping) else [(None, tool) for tool in tools]
-    listed = []
-    for key, tool in pairs:
-        if not isinstance(tool, Tool):
-            remedy = "Wrap it in tool()" if callable(tool) else "Of a toolset, pass its tools"
-            raise TypeError(f"A scenario takes tools, not {tool!r}. {remedy}.")
-        if not (tool.name or key) or (tool.name and key and tool.name != key):
-            raise ValueError(f"Give {tool!r} one name: its own, or its key in a mapping.")
-        listed.append(tool.replace(name=key) if key and not tool.name else tool)
-    return listed
+def _check_timeout(timeout: object) -> None:
+    if not _is_time(timeout, math.inf):
+        raise ValueError(f"timeout must be None or at least zero, not {timeout!r}")
 
 
-def labelled(sessions: Sessions) -> dict[str, Mapping[str, Any]]:
-    if isinstance(sessions, int):
-        sessions = {f"s{number + 1}": {} for number in range(sessions)}
-    options = sessions.values() if isinstance(sessions, Mapping) else ()
-    if not options or not all(isinstance(each, Mapping) for each in options):
-        raise ValueError("sessions must be at least 1, or a mapping from labels to options")
-    return dict(sessions)
-
-
-def _is_variable(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name)
+def _is_time(seconds: object, most: float) -> bool:
+    return seconds is None or (isinstance(seconds, int | float) and 0 <= seconds <= most)

@@ -9,7 +9,7 @@ from toolrt import Status, ToolError, ToolResult
 from toolrt._log import printable
 from toolrt.testing._promises import broken_promises
 from toolrt.testing._records import NEVER, Log, Moment, Run
-from toolrt.testing._steps import Scenario
+from toolrt.testing._scenario import Scenario
 
 
 class Trace:

@@ -15,7 +15,7 @@ from typing import Any
 
 from toolrt import Middleware, RunContext
 from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Log, Request, Run
-from toolrt.testing._steps import AnyTool
+from toolrt.testing._scenario import AnyTool
 
 # The call whose body this is, and the watched session that made it.
 running: ContextVar[tuple[CallRecord, Any] | None] = ContextVar("running", default=None)

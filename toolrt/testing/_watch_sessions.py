@@ -22,8 +22,8 @@ from toolrt import (
     portable_name,
 )
 from toolrt.testing._records import NEVER, CallRecord, Delivery, Log, Opening, Receipt, Request
+from toolrt.testing._scenario import AnyTool
 from toolrt.testing._sent import Sent
-from toolrt.testing._steps import AnyTool
 from toolrt.testing._watch_bodies import note_arguments, running
 
 _sending: ContextVar[tuple[list[Delivery], WatchedSession]] = ContextVar("sending")

@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from toolrt.testing import _steps as steps
-from toolrt.testing._steps import AnyTool, Call, Step
+from toolrt.testing._scenario import AnyTool
+from toolrt.testing._steps import Call, Step
 
 T = TypeVar("T")
 

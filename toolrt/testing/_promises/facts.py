@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from toolrt import Runtime, Status
 from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Delivery, Log, Moment
+from toolrt.testing._scenario import AnyTool
 from toolrt.testing._sent import alike
-from toolrt.testing._steps import AnyTool
 from toolrt.testing._watch_sessions import redelivers
 
 Fault: TypeAlias = tuple[int, str]  # The promise's number, and how it was broken.

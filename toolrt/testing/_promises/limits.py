@@ -13,7 +13,7 @@ from toolrt.testing._promises.facts import (
     surely_holds,
 )
 from toolrt.testing._records import NEVER, CallRecord
-from toolrt.testing._steps import AnyTool
+from toolrt.testing._scenario import AnyTool
 from toolrt.testing._watch_bodies import is_control
 
 _SESSION_LIMIT = 1000

@@ -14,7 +14,7 @@ from toolrt.testing._promises.facts import (
     same_key,
 )
 from toolrt.testing._records import NEVER, CallRecord
-from toolrt.testing._steps import AnyTool
+from toolrt.testing._scenario import AnyTool
 
 _NEVER_STARTED = str(Messages.cancelled_waiting), str(Messages.replaced_waiting)
 
