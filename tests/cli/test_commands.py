@@ -10,7 +10,7 @@ import pytest
 from tests.cli import sample
 from toolrt import ToolResult, providers
 from toolrt.cli import main
-from toolrt.cli.arguments import PROVIDERS
+from toolrt.cli.command_line import PROVIDERS
 
 SAMPLE = "tests.cli.sample"
 TOOLS = f"{SAMPLE}:tools"

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 from toolrt import Status
 from toolrt.cli.demo import play
@@ -16,3 +18,11 @@ def test_the_demo_shows_each_policy_at_work(capsys):
         *("cancelled", "ok"),
         "invalid",
     ]
+
+
+def test_the_demo_ends_quietly_when_its_reader_leaves():
+    command, pipe = [sys.executable, "-u", "-m", "toolrt", "demo"], subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe) as process:
+        next(line for line in process.stdout if b"requested" in line)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

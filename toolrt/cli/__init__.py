@@ -1,5 +1,5 @@
-"""The `toolrt` command."""
+"""The `toolrt` command. `command_line` reads it, and hands it to the `run` of one module."""
 
-from toolrt.cli.arguments import main
+from toolrt.cli.command_line import main
 
 __all__ = ["main"]

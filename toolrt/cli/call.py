@@ -16,16 +16,9 @@ from toolrt import (
     ToolCall,
     ToolResult,
 )
+from toolrt.cli.signals import run_until_done
 from toolrt.cli.target import load
-from toolrt.cli.terminal import (
-    INTERRUPTED,
-    USAGE,
-    note,
-    reserved_stdout,
-    run_until_done,
-    show,
-    starting,
-)
+from toolrt.cli.terminal import INTERRUPTED, USAGE, note, reserved_stdout, show, starting
 
 _REFUSED = 3
 _CODES = {
@@ -48,13 +41,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 class _Attempt:
+    """One task makes the call, while another obeys the signals."""
+
     def __init__(self, runtime: Runtime, request: ToolCall, out: TextIO, as_json: bool) -> None:
         self.signals: asyncio.Queue[bool] = asyncio.Queue()  # True asks for force.
         self._runtime = runtime
         self._request = request
         self._out = out
         self._as_json = as_json
-        self._call: tuple[Session, CallHandle] | None = None
+        self._call: tuple[Session, CallHandle] | None = None  # None while the runtime starts.
         self._interrupted = False
 
     async def run(self) -> int:

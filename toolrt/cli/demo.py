@@ -1,10 +1,10 @@
 """A short scripted conversation with a travel agent, played through the real runtime."""
 
+import argparse
 import asyncio
+from contextlib import suppress
 
 from toolrt import CallFinished, CallStarted, Event, Runtime, ToolFlag, tool
-
-__all__ = ["play"]
 
 _WORK = 0.2  # Seconds that each tool takes.
 
@@ -62,6 +62,11 @@ _SCENES = {
 }
 
 
+def run(options: argparse.Namespace) -> int:
+    asyncio.run(play())
+    return 0
+
+
 async def play() -> None:
     """Print a timeline of each call's status."""
     clock = asyncio.get_running_loop().time
@@ -71,13 +76,15 @@ async def play() -> None:
         print(f"  {clock() - begun:4.2f}s  {who:<8} {what:<19} {detail}".rstrip())
 
     def show(event: Event) -> None:
-        if isinstance(event, CallStarted):
-            line(event.call_id, "started")
-        elif isinstance(event, CallFinished):
-            first, *rest = event.result.content.replace(". ", ".\n").splitlines()
-            line(event.call_id, event.result.status, first)
-            for sentence in rest:
-                print(f"{'':38}{sentence}")
+        # The runtime would log it. The script's next line fails too, and ends the command.
+        with suppress(BrokenPipeError):
+            if isinstance(event, CallStarted):
+                line(event.call_id, "started")
+            elif isinstance(event, CallFinished):
+                first, *rest = event.result.content.replace(". ", ".\n").splitlines()
+                line(event.call_id, event.result.status, first)
+                for sentence in rest:
+                    print(f"{'':38}{sentence}")
 
     async with Runtime([search_flights, book_flight, add_bag, charge_card]) as runtime:
         runtime.subscribe(show)

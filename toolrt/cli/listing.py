@@ -69,5 +69,5 @@ def _rules(tool: Tool) -> str:
         rules.append("sequential")
     for option in ("timeout", "remember", "max_concurrency"):
         if value := getattr(tool, option):
-            rules.append(f"{option}={value:g}")
+            rules.append(f"{option}={value:.12g}")
     return ", ".join(rules)

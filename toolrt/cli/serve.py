@@ -5,8 +5,9 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from toolrt.cli.signals import run_until_done
 from toolrt.cli.target import as_runtime, find
-from toolrt.cli.terminal import Failure, note, run_until_done, starting
+from toolrt.cli.terminal import Failure, note, starting
 
 if TYPE_CHECKING:
     from toolrt.mcp import Server

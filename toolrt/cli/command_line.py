@@ -1,7 +1,6 @@
 """Reads the command line, and runs the command. Each is imported only when it is asked for."""
 
 import argparse
-import asyncio
 import importlib
 import os
 import sys
@@ -26,11 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit code."""
     try:
         options = _parser().parse_args(argv)
-        code = 0
-        if options.command == "demo":
-            asyncio.run(importlib.import_module("toolrt.cli.demo").play())
-        else:
-            code = importlib.import_module(f"toolrt.cli.{options.command}").run(options)
+        code: int = importlib.import_module(f"toolrt.cli.{options.command}").run(options)
         sys.stdout.flush()
         return code
     except (Failure, TargetError) as error:
