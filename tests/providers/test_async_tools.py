@@ -11,7 +11,16 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
 from tests.providers import wire
-from toolrt import RunContext, Runtime, Status, ToolCall, ToolFlag, ToolResult, tool
+from toolrt import (
+    CancelUnknownError,
+    RunContext,
+    Runtime,
+    Status,
+    ToolCall,
+    ToolFlag,
+    ToolResult,
+    tool,
+)
 from toolrt.providers import ShapeError, anthropic, gemini_live
 
 
@@ -104,6 +113,17 @@ async def test_a_live_cancellation_stops_all_that_can_be_stopped_at_once(convert
         assert await gemini_live.cancel(rt, message) == ["a", "c"]
         release.set()
         assert [(await h.reply()).status for h in handles] == ["cancelled", "ok", "cancelled"]
+
+
+async def test_a_cancel_that_no_worker_acknowledges_does_not_end_the_hosts_loop():
+    class Unreachable:
+        async def cancel(self, call_id):
+            if call_id == "elsewhere":
+                raise CancelUnknownError
+            return True
+
+    message = {"toolCallCancellation": {"ids": ["elsewhere", "here"]}}
+    assert await gemini_live.cancel(Unreachable(), message) == ["here"]
 
 
 async def test_a_malformed_cancellation_is_an_error(rt):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any, Literal, Unpack
 
-from toolrt import NotCancellableError, Session, ToolCall, ToolResult
+from toolrt import CancelUnknownError, NotCancellableError, Session, ToolCall, ToolResult
 from toolrt.providers._ids import Ids
 from toolrt.providers._read.draft import as_arguments
 from toolrt.providers._read.fields import Shape, get, has
@@ -78,7 +78,7 @@ async def cancel(session: Session[Any], message: object) -> list[str]:
     async def stop(call_id: str) -> bool:
         try:
             return await session.cancel(call_id)
-        except NotCancellableError:
+        except (NotCancellableError, CancelUnknownError):
             return False
 
     _check(message)
