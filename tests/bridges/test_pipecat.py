@@ -5,7 +5,7 @@ from tests.bridges.hosts import call
 from tests.bridges.hosts.pipecat import Pipecat, ScriptedLLM
 from tests.bridges.tools import Gate, finishing, settle, snap
 from toolrt import ToolFlag
-from toolrt.bridges._inline import inlined_properties
+from toolrt.bridges._pipecat_schema import inlined_properties
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from pydantic_ai import DeferredToolResults, ModelRetry
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred
@@ -37,6 +39,24 @@ async def test_progress_is_in_the_event_stream_before_the_result(serve):
     progress = [event for event in events if isinstance(event, ProgressEvent)]
     assert [(e.message, e.done, e.total) for e in progress] == [("one", 1, 2), ("two", 2, 2)]
     assert events[-1].event_kind == "function_tool_result"
+
+
+async def test_two_users_calls_with_one_id_keep_their_progress_apart(start):
+    both = asyncio.Barrier(2)
+
+    @tool
+    async def greet(name: str, ctx: RunContext):
+        await both.wait()
+        ctx.progress(name)
+
+    async def progress_of(name):
+        host = PydanticAI(runtime)
+        host.script.append([call("greet", name=name)])
+        async with host.agent.run_stream_events("Hello") as stream:
+            return [event.message async for event in stream if isinstance(event, ProgressEvent)]
+
+    runtime = await start(greet)
+    assert await asyncio.gather(progress_of("alice"), progress_of("bob")) == [["alice"], ["bob"]]
 
 
 async def test_only_invalid_arguments_count_as_a_retry(serve):

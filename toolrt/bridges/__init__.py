@@ -1,3 +1,5 @@
 """Offers a session's tools to an agent framework. Each module needs the extra of its name."""
 
-__all__: list[str] = []
+from toolrt.bridges._received import keep_results
+
+__all__ = ["keep_results"]

@@ -1,13 +1,14 @@
 """What the bridge needs to know from a LangChain history."""
 
 from collections.abc import Container, Mapping, Sequence
-from itertools import takewhile
 
 from toolrt import ToolResult
 from toolrt._extras import requires_extra
+from toolrt.bridges._mirror import text_of
+from toolrt.providers import openai_chat
 
 with requires_extra("langchain"):
-    from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
+    from langchain_core.messages import AIMessage, AnyMessage, ToolMessage, convert_to_messages
 
 _UNANSWERED = (
     "The run was interrupted before {name} answered, and it may have taken effect. Its result "
@@ -18,7 +19,7 @@ _STOP_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "stat
 _CUT_OFF = ("length", "max_tokens", "incomplete")
 
 
-def call_ids(messages: Sequence[AnyMessage]) -> set[str | None]:
+def call_ids(messages: Sequence[object]) -> set[str | None]:
     turns = (message for message in messages if isinstance(message, AIMessage))
     return {call["id"] for turn in turns for call in turn.tool_calls}
 
@@ -40,11 +41,23 @@ def with_answers(messages: Sequence[AnyMessage], names: Container[str]) -> list[
     return backwards[::-1]
 
 
-def unheard(results: Sequence[ToolResult], messages: Sequence[AnyMessage]) -> list[ToolResult]:
-    """Leave out the replies that a resumed run has recovered from its checkpoint."""
-    tail = takewhile(lambda message: isinstance(message, ToolMessage), reversed(messages))
-    heard = {(m.tool_call_id, m.text) for m in tail if isinstance(m, ToolMessage)}
-    return [result for result in results if (result.call_id, result.content) not in heard]
+def is_heard(result: ToolResult, messages: Sequence[AnyMessage]) -> bool:
+    """Whether a failed run has put this result back, and its messages were kept all the same.
+
+    Providers reuse ids, so the search ends at the call, or at the last answer to the user.
+    """
+    [update] = convert_to_messages(openai_chat.render([result], calls=[]))
+    for message in reversed(messages):
+        if isinstance(message, AIMessage):
+            ids = [call["id"] for call in message.tool_calls]
+            if not ids or result.call_id in ids:
+                return False
+        elif isinstance(message, ToolMessage):
+            if message.tool_call_id == result.call_id and message.text == text_of(result):
+                return True
+        elif update.text in message.text:
+            return True
+    return False
 
 
 def turn_of(call_id: str | None, state: object) -> AIMessage | None:

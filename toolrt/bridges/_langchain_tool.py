@@ -1,4 +1,4 @@
-"""One toolrt tool as a LangChain tool, with LangGraph's interrupts and streams."""
+"""One toolrt tool as a LangChain tool, with LangGraph's interrupts."""
 
 from contextvars import ContextVar
 from dataclasses import replace
@@ -7,23 +7,23 @@ from typing import Annotated, Any, Literal, NoReturn, NotRequired
 from pydantic import BaseModel, InstanceOf
 from typing_extensions import TypedDict
 
-from toolrt import CallHandle, CallProgress, Session, Status, ToolCall, ToolResult
+from toolrt import ToolCall
 from toolrt._extras import requires_extra
+from toolrt.bridges._langchain_calls import GraphCalls, node_run
 from toolrt.bridges._langchain_history import turn_of, was_cut_off
-from toolrt.bridges._relay import Declared, Recent, Relay, RunTurn, text_of
+from toolrt.bridges._mirror import Declared, text_of
 
 with requires_extra("langchain"):
     from langchain_core.messages import AIMessage
     from langchain_core.messages.tool import ToolOutputMixin
     from langchain_core.runnables import RunnableConfig
     from langchain_core.tools import BaseTool, ToolException
-    from langgraph.config import get_config, get_stream_writer
     from langgraph.errors import GraphBubbleUp
     from langgraph.prebuilt import InjectedState
-    from langgraph.runtime import get_runtime
     from langgraph.types import interrupt
 
-# `arun` knows the call's id, but hands `_arun` only the arguments.
+# `arun` knows the call's id, but hands `_arun` only the arguments. So this carries the call, the
+# message that made it, and a person's reason for refusing it.
 _call: ContextVar[tuple[ToolCall, AIMessage | None, str]] = ContextVar("toolrt.bridges.langchain")
 
 
@@ -40,61 +40,8 @@ class _Injected(BaseModel):
     toolrt_state: Annotated[Any, InjectedState] = None
 
 
-class GraphRelay(Relay["SessionTool"]):
-    """LangGraph resumes a node by running all of it again. This keeps a call from running twice."""
-
-    def __init__(self, session: Session[Any]) -> None:
-        super().__init__(session, self._convert_tool)
-        # By node run, call id and name, oldest first. None marks a body that has paused the graph:
-        # it has to run again, or the answers to its interrupts would go to other calls.
-        self._handles = Recent[tuple[object, CallHandle] | None]()
-
-    async def run(self, call: ToolCall, message: AIMessage | None) -> ToolResult:
-        node = _node_run()
-        if node is None:
-            return await self.reply(self.session.submit(call), None)
-        write, turn = get_stream_writer(), self._turn(message)
-
-        def report(event: CallProgress) -> None:
-            header = {"type": "tool_progress", "tool_call_id": event.call_id, "name": call.name}
-            write(header | {"message": event.message, "done": event.done, "total": event.total})
-
-        key = node, call.call_id or "", call.name
-        earlier = self._handles.get(key)
-        if earlier is not None and earlier[0] == call.arguments:
-            result = await self.reply(earlier[1], turn, report)
-            if isinstance(result.exception, GraphBubbleUp):
-                self._handles[key] = None
-            elif result.status not in (Status.CANCELLED, Status.OVERLOADED):
-                return result
-        has_paused = key in self._handles and self._handles[key] is None
-        handle = self.session.submit(call, turn=None if has_paused else turn)
-        if call.call_id and not has_paused:
-            self._handles[key] = call.arguments, handle
-        return await self.reply(handle, turn, report)
-
-    def _turn(self, message: AIMessage | None) -> RunTurn | None:
-        if message is None:
-            return None
-        # A message may be run again, from a cache or in a fork, but not from the same checkpoint.
-        step = get_runtime().execution_info
-        return self.turns.setdefault(
-            (step and step.checkpoint_id, message.id or id(message)), RunTurn()
-        )
-
-    def _convert_tool(self, declared: Declared) -> "SessionTool":
-        tool, name, schema = declared
-        return SessionTool(
-            name=name,
-            description=tool.description,
-            args_schema=schema,
-            handle_tool_error=True,
-            relay=self,
-        )
-
-
 class SessionTool(BaseTool):
-    relay: InstanceOf[GraphRelay]
+    calls: InstanceOf[GraphCalls]
 
     def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
         return _Injected  # The model is shown `args_schema`.
@@ -107,9 +54,9 @@ class SessionTool(BaseTool):
         # LangChain completes cut-off JSON, which turns "amount": 1000 into 10.
         cut_off = message is not None and was_cut_off(call_id, message)
         call = ToolCall(self.name, tool_input, call_id, cut_off)
-        may_ask = not cut_off and _node_run() is not None
+        may_ask = not cut_off and node_run() is not None
         # Before any await: the calls of one node get their answers in the order that they ask.
-        if may_ask and self.relay.session.needs_approval(self.name, tool_input):
+        if may_ask and self.calls.session.needs_approval(self.name, tool_input):
             request = {
                 "type": "tool_approval",
                 "tool_call_id": call.call_id,
@@ -128,7 +75,7 @@ class SessionTool(BaseTool):
 
     async def _arun(self, /, *_: Any, **__: Any) -> Any:
         call, message, reason = _call.get()
-        result = await self.relay.run(call, message)
+        result = await self.calls.run(call, message)
         if isinstance(result.exception, GraphBubbleUp | ToolException):
             raise result.exception
         if result.is_error:
@@ -149,9 +96,12 @@ class SessionTool(BaseTool):
         raise NotImplementedError(f"{self.name} runs on an event loop: use ainvoke or astream.")
 
 
-def _node_run() -> str | None:
-    """Name the run of the node that is calling, which a resume keeps. None outside a graph."""
-    try:
-        return get_config().get("metadata", {}).get("langgraph_checkpoint_ns")
-    except RuntimeError:
-        return None
+def convert(calls: GraphCalls, declared: Declared) -> SessionTool:
+    tool, name, schema = declared
+    return SessionTool(
+        name=name,
+        description=tool.description,
+        args_schema=schema,
+        handle_tool_error=True,
+        calls=calls,
+    )

@@ -1,12 +1,16 @@
 """A session's tools in LangChain and LangGraph: `SessionMiddleware`, or `session_tools`."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from toolrt import Session
 from toolrt._extras import requires_extra
-from toolrt.bridges._langchain_history import call_ids, unheard, with_answers
-from toolrt.bridges._langchain_tool import GraphRelay, SessionTool
+from toolrt.bridges._langchain_calls import GraphCalls
+from toolrt.bridges._langchain_history import call_ids, is_heard, with_answers
+from toolrt.bridges._langchain_tool import SessionTool, convert
+from toolrt.bridges._mirror import Mirror
+from toolrt.bridges._received import Received
 from toolrt.providers import openai_chat
 
 with requires_extra("langchain"):
@@ -19,33 +23,41 @@ with requires_extra("langchain"):
     )
     from langchain_core.messages import ToolMessage
     from langchain_core.tools import BaseTool
+    from langgraph.errors import GraphBubbleUp
+    from langgraph.runtime import Runtime, get_runtime
     from langgraph.types import Command
 
 __all__ = ["SessionMiddleware", "session_tools"]
 
 _Answer: TypeAlias = ToolMessage | Command[Any]
+_Outcome = TypeVar("_Outcome")
 
 
 def session_tools(session: Session[Any]) -> list[BaseTool]:
     """Give the tools that a session offers now, for a `ToolNode`. The list stays fixed."""
-    return [*GraphRelay(session).tools()]
+    return [*Mirror(session, partial(convert, GraphCalls(session))).tools()]
 
 
 class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
     """Gives `create_agent` the tools that a session offers at each turn.
 
-    Before each request to the model, it moves `session.take_updates()` into the history.
+    Before each request to the model, it moves `session.take_updates()` into the history. If a
+    request or a tool fails or is cancelled, every result that the run was given goes back there.
     """
 
     def __init__(self, session: Session[Any]) -> None:
-        self._relay = GraphRelay(session)
+        self._calls = GraphCalls(session)
+        self._mirror = Mirror(session, partial(convert, self._calls))
         # Registered, because a `ToolNode` inspects any other tool anew on every call.
-        self.tools = self._relay.tools()
+        self.tools = self._mirror.tools()
         self._offered = {tool.name: tool for tool in self.tools}
 
-    async def abefore_model(self, state: AgentState[Any], runtime: object) -> dict[str, Any] | None:
+    async def abefore_model(
+        self, state: AgentState[Any], runtime: Runtime[Any]
+    ) -> dict[str, Any] | None:
         messages = state["messages"]
-        updates = unheard(self._relay.take_updates(lambda: call_ids(messages)), messages)
+        taken = self._calls.received(runtime).take_updates(lambda: call_ids(messages))
+        updates = [result for result in taken if not is_heard(result, messages)]
         return {"messages": openai_chat.render(updates, calls=[])} if updates else None
 
     async def awrap_model_call(
@@ -53,11 +65,19 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        ours = self._relay.tools()
+        # A retry or a resume comes straight here, with the results that the failure put back.
+        received, history = self._calls.received(request.runtime), request.state["messages"]
+        received.take_updates(lambda: call_ids(history), lambda result: is_heard(result, history))
+
+        ours = self._mirror.tools()
         self._offered = {tool.name: tool for tool in ours}
         others = [tool for tool in request.tools if not self._owns(tool)]
         messages = with_answers(request.messages, self._offered)
-        return await handler(request.override(tools=[*others, *ours], messages=messages))
+        request = request.override(tools=[*others, *ours], messages=messages)
+        response = await _or_put_back(handler(request), received)
+        if not call_ids(response.result):  # The run is at its end.
+            self._calls.forget(request.runtime)
+        return response
 
     def awrap_tool_call(  # type: ignore[override]
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Answer]]
@@ -66,7 +86,17 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         # tracing off, and the calls of one turn would reach the session in any order.
         if request.tool is None and (tool := self._offered.get(request.tool_call["name"])):
             request = request.override(tool=tool)
-        return handler(request)
+        return _or_put_back(handler(request), self._calls.received(get_runtime()))
 
     def _owns(self, tool: object) -> bool:
-        return isinstance(tool, SessionTool) and tool.relay is self._relay
+        return isinstance(tool, SessionTool) and tool.calls is self._calls
+
+
+async def _or_put_back(step: Awaitable[_Outcome], received: Received) -> _Outcome:
+    try:
+        return await step
+    except GraphBubbleUp:  # A pause or a jump, not a failure.
+        raise
+    except BaseException:
+        received.put_back()
+        raise

@@ -8,7 +8,9 @@ from typing import Any
 from toolrt import CallHandle, Session, Status, ToolCall, ToolFlag, ToolResult, Turn
 from toolrt._extras import requires_extra
 from toolrt.bridges._livekit_text import as_sent, keep_repaired_text
-from toolrt.bridges._relay import Approver, Declared, Recent, Relay, results_of, text_of
+from toolrt.bridges._mirror import Declared, Mirror, text_of
+from toolrt.bridges._recent import Recent
+from toolrt.bridges._voice import Approver, decided, results_of
 from toolrt.providers import openai_chat
 
 with requires_extra("livekit"):
@@ -32,15 +34,16 @@ class SessionToolset(llm.Toolset):
     def __init__(
         self, session: Session[Any], *, approve: Approver | None = None, id: str = "toolrt"
     ) -> None:
-        self._relay = Relay(session, self._convert)
+        self._session = session
+        self._mirror = Mirror(session, self._convert)
         self._approve = approve
-        self._turns = Recent[Turn]()
+        self._turns = Recent[Turn]()  # By speech and step, which is one response of the model.
         keep_repaired_text()
         super().__init__(id=id)
 
     @property
     def tools(self) -> Sequence[llm.Tool]:
-        return self._relay.tools()
+        return self._mirror.tools()
 
     def _convert(self, declared: Declared) -> llm.Tool:
         tool, name, schema = declared
@@ -62,8 +65,8 @@ class SessionToolset(llm.Toolset):
         _context.set(ctx)  # LiveKit gives each call a task, so there is nothing to restore.
         speech = ctx.speech_handle
         turn = self._turns.setdefault((speech.id, speech.num_steps), Turn())
-        call = await self._relay.decide(call, self._approve)
-        handle = self._relay.session.submit(call, turn=turn)
+        call = await decided(self._session, call, self._approve)
+        handle = self._session.submit(call, turn=turn)
         # A spoken "yes" interrupts the speech that asked, and must not cancel what it approves.
         stoppable = cancellable and not (call.approved and speech.interrupted)
         replied = _interrupt_with(speech, handle) if stoppable else None

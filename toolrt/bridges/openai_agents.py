@@ -1,11 +1,13 @@
 """A session's tools in the OpenAI Agents SDK: `SessionAgent(name=..., tool_session=session)`."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from toolrt import Session, ToolCall, ToolResult
+from toolrt import Session, ToolCall, ToolResult, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._relay import Declared, Relay, RunTurn
+from toolrt.bridges._mirror import Declared, Mirror
+from toolrt.bridges._received import Received
+from toolrt.bridges._recent import Recent
 from toolrt.providers import Texts, openai_responses
 
 with requires_extra("openai-agents"):
@@ -17,7 +19,9 @@ with requires_extra("openai-agents"):
         ToolOutputFileContent,
         ToolOutputImage,
         ToolOutputText,
+        Usage,
     )
+    from agents.realtime import RealtimeModel, RealtimeModelEvent, RealtimeModelListener
     from agents.tool_context import ToolContext
 
 __all__ = ["SessionAgent", "function_tools"]
@@ -33,37 +37,71 @@ class SessionAgent(Agent[Context]):
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
-        self._relay = _relay_for(self.tool_session)
+        self._bridge = _Bridge(self.tool_session)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Context]) -> list[Tool]:
-        _begin_turn(self._relay, run_context)
-        return [*await super().get_all_tools(run_context), *self._relay.tools()]
+        self._bridge.begin_turn(run_context, self)
+        return [*await super().get_all_tools(run_context), *self._bridge.mirror.tools()]
 
 
-def function_tools(session: Session[Any]) -> list[Tool]:
-    """Give the tools that a session offers now, for any kind of agent. The list stays fixed."""
-    return [*_relay_for(session).tools()]
+def function_tools(
+    session: Session[Any], *, realtime_model: RealtimeModel | None = None
+) -> list[Tool]:
+    """Give the tools that a session offers now, for any kind of agent. The list stays fixed.
+
+    Args:
+        session: An open session, or a runtime.
+        realtime_model: For a `RealtimeAgent`, its runner's model. Only that knows which calls are
+            of one response.
+    """
+    bridge = _Bridge(session)
+    if realtime_model is not None:
+        realtime_model.add_listener(bridge)
+    return [*bridge.mirror.tools()]
 
 
-def _relay_for(session: Session[Any]) -> Relay[FunctionTool]:
-    def convert(declared: Declared) -> FunctionTool:
+class _Step(NamedTuple):
+    """Where a run is now."""
+
+    usage: Usage  # A run has no id, but shares this with its calls. Held so that its `id` is too.
+    received: Received
+    turn: Turn
+
+
+class _Bridge(RealtimeModelListener):
+    def __init__(self, session: Session[Any]) -> None:
+        self.mirror = Mirror(session, self._convert)
+        self._session = session
+        self._runs = Recent[_Step]()  # By the `id` of their usage.
+        self._response = Turn()  # A realtime model's latest.
+        self._responses = Recent[Turn]()  # By call id.
+
+    def begin_turn(self, run: RunContextWrapper[Any], agent: object) -> bool:
+        """Serves as `is_enabled`: the SDK asks between turns, and tells a tool nothing else."""
+        step = self._runs.get(id(run.usage))
+        # A realtime model has each result as soon as it is ready, so a cancel loses none of them.
+        received = step.received if step and isinstance(agent, Agent) else Received(self._session)
+        self._runs[id(run.usage)] = _Step(run.usage, received, Turn())
+        return True
+
+    async def on_event(self, event: RealtimeModelEvent) -> None:
+        if event.type == "turn_started":
+            self._response = Turn()
+        elif event.type == "function_call":
+            self._responses[event.call_id] = self._response
+
+    def _convert(self, declared: Declared) -> FunctionTool:
         tool, name, schema = declared
 
         async def needs_approval(_: object, arguments: dict[str, Any], __: str) -> bool:
-            return session.needs_approval(name, arguments)
-
-        def is_enabled(run: RunContextWrapper[Any], _: object) -> bool:
-            _begin_turn(relay, run)  # The SDK asks between turns, and tells a tool nothing else.
-            return True
+            return self._session.needs_approval(name, arguments)
 
         async def invoke(ctx: ToolContext[Any], arguments: str) -> object:
             call_id, approved = ctx.tool_call_id, None
             if tool.needs_approval:  # Getting here is no consent: only a recorded decision is.
                 approved = ctx.is_tool_approved(ctx.qualified_tool_name, call_id)
             cut_off = ctx.tool_call is not None and ctx.tool_call.status == "incomplete"
-            call = ToolCall(name, arguments, call_id, cut_off, approved)
-            turn = relay.turns.get(id(ctx.usage))
-            return _output(await relay.reply(session.submit(call, turn=turn), turn))
+            return await self._run(ToolCall(name, arguments, call_id, cut_off, approved), ctx)
 
         return FunctionTool(
             name,
@@ -71,17 +109,15 @@ def _relay_for(session: Session[Any]) -> Relay[FunctionTool]:
             schema,
             invoke,
             strict_json_schema=False,  # Strict mode cannot express every schema.
-            is_enabled=is_enabled,
+            is_enabled=self.begin_turn,
             needs_approval=needs_approval if tool.needs_approval else False,
         )
 
-    relay = Relay(session, convert)
-    return relay
-
-
-def _begin_turn(relay: Relay[FunctionTool], run: RunContextWrapper[Any]) -> None:
-    # A run has no id, but it shares its `usage` with its calls.
-    relay.turns[id(run.usage)] = RunTurn()
+    async def _run(self, call: ToolCall, ctx: ToolContext[Any]) -> object:
+        step = self._runs.get(id(ctx.usage))
+        received = step.received if step else Received(self._session)
+        turn = self._responses.pop(call.call_id, step.turn if step else None)
+        return _output(await received.reply(self._session.submit(call, turn=turn)))
 
 
 def _output(result: ToolResult) -> object:

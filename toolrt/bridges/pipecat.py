@@ -10,8 +10,10 @@ from typing import Any
 
 from toolrt import CallHandle, Session, Status, ToolCall, ToolResult, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._inline import inlined_properties
-from toolrt.bridges._relay import Approver, Declared, Relay, results_of, text_of
+from toolrt.bridges._mirror import Declared, Mirror, text_of
+from toolrt.bridges._pipecat_schema import inlined_properties
+from toolrt.bridges._recent import Recent
+from toolrt.bridges._voice import Approver, decided, results_of
 from toolrt.providers import openai_chat
 
 with requires_extra("pipecat"):
@@ -22,8 +24,10 @@ with requires_extra("pipecat"):
         Frame,
         FunctionCallFromLLM,
         FunctionCallResultProperties,
+        FunctionCallsStartedFrame,
         InterruptionFrame,
         LLMContextFrame,
+        LLMFullResponseEndFrame,
         LLMMessagesAppendFrame,
         LLMSetToolsFrame,
     )
@@ -31,6 +35,13 @@ with requires_extra("pipecat"):
     from pipecat.services.llm_service import FunctionCallParams, LLMService
 
 __all__ = ["attach"]
+
+# These hand over a response's calls one by one, and mark the end of every response. The other
+# speech-to-speech services mark only the end of speech, which may follow several responses.
+_REALTIME_SERVICES = frozenset(
+    f"pipecat.services.{name}.llm"
+    for name in ("openai.realtime", "inworld.realtime", "xai.realtime")
+)
 
 
 def attach(
@@ -50,21 +61,25 @@ def attach(
     """
     bridge = _Bridge(session, llm, approve)
     bridge.offer(context)
-    llm.add_event_handler("on_before_process_frame", bridge.on_frame)
-    llm.add_event_handler("on_function_calls_started", bridge.on_calls)
+    llm.add_event_handler("on_before_process_frame", bridge.on_input)
+    if bridge.is_realtime:  # Frames keep the order of a call and its response's end; events do not.
+        llm.add_event_handler("on_before_push_frame", bridge.on_realtime_output)
+    else:  # Hearing every frame would cost more.
+        llm.add_event_handler("on_function_calls_started", bridge.on_calls)
 
 
 class _Bridge:
     def __init__(
         self, session: Session[Any], llm: LLMService[Any], approve: Approver | None
     ) -> None:
-        self._relay = Relay(session, self._convert)
+        self.is_realtime = any(cls.__module__ in _REALTIME_SERVICES for cls in type(llm).__mro__)
+        self._session = session
+        self._mirror = Mirror(session, self._convert)
         self._approve = approve
         self._unreplied: set[CallHandle] = set()
-        self._unfinished = 0
-        self._names: set[str] = set()
-        self._turn = Turn()
-        self._turns: dict[str, Turn] = {}  # By id, from a call's announcement to its handover.
+        self._unfinished = 0  # The unreplied calls, and those in the background.
+        self._turn = Turn()  # Of the response that the model is giving, or gave last.
+        self._turns = Recent[Turn]()  # By id, from a call's announcement to its handover.
 
         # An endless timeout costs a task for each call, so it is set only to override another.
         # The service has no public name for its own; without the private one, assume the worst.
@@ -79,9 +94,9 @@ class _Bridge:
 
     def offer(self, context: LLMContext) -> bool:
         """Bring the context's tools up to date. Gives whether that changed them."""
+        self._context = context  # Some services give a call none.
         old = context.tools if isinstance(context.tools, ToolsSchema) else ToolsSchema([])
-        ours = self._relay.tools()
-        self._names = {tool.name for tool in ours}
+        ours = self._mirror.tools()
         if ours == [tool for tool in old.standard_tools if tool.handler is self._handler]:
             return False
         # A direct function is listed twice, and its schema alone would lose the function.
@@ -91,27 +106,36 @@ class _Bridge:
             for tool in old.standard_tools
             if tool.handler is not self._handler
         }
-        if clashes := sorted(others.keys() & self._names):
+        if clashes := sorted(others.keys() & {tool.name for tool in ours}):
             raise ValueError(f"The context already has tools named {clashes}. Rename them.")
         context.set_tools(ToolsSchema([*others.values(), *ours], old.custom_tools))
         return True
 
-    async def on_frame(self, llm: LLMService[Any], frame: Frame) -> None:
+    async def on_input(self, llm: LLMService[Any], frame: Frame) -> None:
         if isinstance(frame, InterruptionFrame):
             self._turn = Turn()
             for handle in list(self._unreplied):
                 handle.interrupt()
         elif isinstance(frame, LLMContextFrame):
-            self._turn = Turn()
+            if not self.is_realtime:  # There, a result brings one in the middle of a response.
+                self._turn = Turn()
             if self.offer(frame.context):  # A speech-to-speech service has to be told.
                 await llm.queue_frame(LLMSetToolsFrame(tools=frame.context.tools))
 
-    def on_calls(self, _: LLMService[Any], calls: Sequence[FunctionCallFromLLM]) -> None:
-        if not self._unreplied:  # A speech-to-speech service may announce a turn call by call.
+    async def on_realtime_output(self, _: LLMService[Any], frame: Frame) -> None:
+        if isinstance(frame, FunctionCallsStartedFrame):
+            self._assign(frame.function_calls)
+        elif isinstance(frame, LLMFullResponseEndFrame):
             self._turn = Turn()
+
+    def on_calls(self, _: LLMService[Any], calls: Sequence[FunctionCallFromLLM]) -> None:
+        if not self._unreplied:  # Else the model has had no answer, so it is the same response.
+            self._turn = Turn()
+        self._assign(calls)
+
+    def _assign(self, calls: Sequence[FunctionCallFromLLM]) -> None:
         for call in calls:
-            if call.function_name in self._names:
-                self._turns[call.tool_call_id] = self._turn
+            self._turns[call.tool_call_id] = self._turn
 
     def _convert(self, declared: Declared) -> FunctionSchema:
         tool, name, schema = declared
@@ -121,9 +145,8 @@ class _Bridge:
     async def _run(self, params: FunctionCallParams) -> None:
         call = ToolCall(params.function_name, params.arguments, params.tool_call_id)
         turn = self._turns.pop(params.tool_call_id, None)
-        handle = self._relay.session.submit(
-            await self._relay.decide(call, self._approve), turn=turn
-        )
+        call = await decided(self._session, call, self._approve)
+        handle = self._session.submit(call, turn=turn)
         self._unreplied.add(handle)
         self._unfinished += 1
         try:
@@ -152,7 +175,7 @@ class _Bridge:
         output, *attachments = openai_chat.render([replace(result, first=True, parent=None)])
 
         async def add_images() -> None:
-            params.context.add_messages(attachments)
+            self._context.add_messages(attachments)
             if not self._unreplied:
                 await params.llm.push_frame(LLMMessagesAppendFrame([], run_llm=True))
 

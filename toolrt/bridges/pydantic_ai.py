@@ -1,26 +1,29 @@
 """A session's tools in pydantic-ai: `Agent(model, toolsets=[SessionToolset(session)])`."""
 
-from collections.abc import Sequence
+import sys
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from pydantic_core import from_json
 
-from toolrt import CallProgress, Session, Status, ToolCall, ToolResult, portable_name
+from toolrt import CallProgress, Session, Status, ToolCall, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._relay import Declared, Relay, RunTurn, text_of
+from toolrt.bridges._mirror import Declared, Mirror, text_of
+from toolrt.bridges._pydantic_ai_history import (
+    UpdatePart,
+    call_ids,
+    content_of,
+    is_heard,
+    update_part,
+    was_cut_off,
+)
+from toolrt.bridges._received import Received
 
 with requires_extra("pydantic-ai"):
     from pydantic_ai import RunContext
     from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
-    from pydantic_ai.messages import (
-        BinaryContent,
-        CustomEvent,
-        DataCapabilityPart,
-        ToolCallPart,
-        ToolResultSource,
-        UserContent,
-    )
+    from pydantic_ai.messages import CustomEvent
     from pydantic_ai.tools import ToolDefinition
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
@@ -39,38 +42,45 @@ class ProgressEvent(CustomEvent, name="toolrt.progress"):
     total: float | None
 
 
-@dataclass(kw_only=True)
-class UpdatePart(
-    DataCapabilityPart[str | Sequence[UserContent]],
-    namespace="toolrt",
-    name="update",
-    attributes=("tool", "call_id", "status"),
-):
-    """A result that came after its call's reply, or that a cancelled run missed."""
-
-    tool: str
-    call_id: str
-    status: str
-
-
 class SessionToolset(AbstractToolset[Any]):
     """The tools that a session offers at each step. It does not open or close the session.
 
-    Before each request to the model, it moves `session.take_updates()` into the history.
+    Before each request to the model, it moves `session.take_updates()` into the history. If the
+    run fails or is cancelled, every result that it was given goes back there.
     """
 
     def __init__(self, session: Session[Any], *, id: str | None = None) -> None:
-        self._relay = Relay(session, _define)
+        self._session = session
+        self._mirror = Mirror(session, _define)
         self._id = id
+        # Each run has a copy of the toolset, in which these are its own.
+        self._received = Received(session)
+        self._turn: Turn | None = None
+        self._host_error: BaseException | None = None  # What was being handled as the run began.
 
     @property
     def id(self) -> str | None:
         return self._id
 
-    async def for_run_step(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
-        self._relay.turns[ctx.run_id] = RunTurn()
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        own = copy(self)
+        own._received = Received(self._session)
+        return own
+
+    async def __aenter__(self) -> Self:
+        self._host_error = sys.exception()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # An agent passes None here, however its run has ended.
+        if sys.exception() is not self._host_error:
+            self._received.put_back()
+
+    async def for_run_step(self, ctx: RunContext[Any]) -> Self:
+        self._turn = Turn()
         if ctx.pending_messages is not None:
-            ctx.enqueue(*map(_update, self._relay.take_updates(lambda: _call_ids(ctx))))
+            updates = self._received.take_updates(lambda: call_ids(ctx.messages))
+            ctx.enqueue(*(update_part(r) for r in updates if not is_heard(r, ctx.messages)))
         return self
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
@@ -81,7 +91,7 @@ class SessionToolset(AbstractToolset[Any]):
                 max_retries=ctx.max_retries,
                 args_validator=_UNCHECKED,
             )
-            for definition in self._relay.tools()
+            for definition in self._mirror.tools()
         }
 
     async def call_tool(
@@ -94,11 +104,10 @@ class SessionToolset(AbstractToolset[Any]):
 
         arguments = tool_args.get(_UNPARSED, tool_args)
         call_id, approved = ctx.tool_call_id, ctx.tool_call_approved or None
-        call = ToolCall(name, arguments, call_id, _was_cut_off(ctx), approved)
-        turn = self._relay.turns.get(ctx.run_id)
-        result = await self._relay.reply(self._relay.session.submit(call, turn=turn), turn, report)
+        call = ToolCall(name, arguments, call_id, was_cut_off(call_id, ctx.messages), approved)
+        result = await self._received.reply(self._session.submit(call, turn=self._turn), report)
         if not result.is_error:
-            return _content(result)
+            return content_of(result)
         if isinstance(result.exception, ModelRetry | ToolFailed | ApprovalRequired | CallDeferred):
             raise result.exception
         if result.status is Status.NEEDS_APPROVAL:
@@ -130,36 +139,4 @@ def _define(declared: Declared) -> ToolDefinition:
         description=tool.description or None,
         parameters_json_schema=schema,
         sequential=tool.sequential,
-    )
-
-
-def _call_ids(ctx: RunContext[Any]) -> set[str]:
-    turns = (message for message in ctx.messages if message.kind == "response")
-    return {call.tool_call_id for turn in turns for call in turn.tool_calls}
-
-
-def _was_cut_off(ctx: RunContext[Any]) -> bool:
-    """Whether the model ran out of tokens in this call. What it had sent may still be valid."""
-    turn = next((message for message in reversed(ctx.messages) if message.kind == "response"), None)
-    if turn is None or turn.finish_reason != "length":
-        return False
-    return any(
-        isinstance(part, ToolCallPart) and part.tool_call_id == ctx.tool_call_id
-        for part in turn.parts[-1:]
-    )
-
-
-def _content(result: ToolResult) -> str | list[str | BinaryContent]:
-    media = [BinaryContent(part.data, media_type=part.mime_type) for part in result.parts]
-    return [text_of(result), *media] if media else text_of(result)
-
-
-def _update(result: ToolResult) -> UpdatePart:
-    name, call_id = portable_name(result.name), result.call_id
-    return UpdatePart(
-        content=_content(result),
-        source=ToolResultSource(tool_name=name, tool_call_id=call_id),
-        tool=name,
-        call_id=call_id,
-        status=result.status.value,
     )

@@ -31,16 +31,18 @@ class Request:
 class Host:
     def __init__(self, session, is_serial=False):
         self.session = session
-        self.script = deque()  # The calls of each coming turn. After those, the model just talks.
+        # For each coming turn, its calls or an async function. After those, the model just talks.
+        self.script = deque()
         self.requests = []
         self.is_serial = is_serial  # Hand over a call only when the one before it has ended.
         self._requested = asyncio.Event()
         self._run = None
 
-    def respond(self, request):
+    async def respond(self, request):
         self.requests.append(request)
         self._requested.set()
-        return self.script.popleft() if self.script else ()
+        step = self.script.popleft() if self.script else ()
+        return await step() if callable(step) else step
 
     async def until(self, holds):
         """Wait until the model's latest request is as described, and give it."""

@@ -39,7 +39,7 @@ class ScriptedChat(BaseChatModel):
         tools = {tool["name"]: tool["parameters"] for tool in tools}
         calls = [
             {"name": call.name, "args": call.arguments, "id": call.call_id}
-            for call in self.host.respond(Request(tools, outputs, str(messages), messages))
+            for call in await self.host.respond(Request(tools, outputs, str(messages), messages))
         ]
         message = AIMessage("ok", tool_calls=calls, response_metadata=self.host.metadata)
         return ChatResult(generations=[ChatGeneration(message=message)])
@@ -59,6 +59,20 @@ class LangChain(Host):
         return await self.graph.ainvoke(
             input, self.thread | {"max_concurrency": 1 if self.is_serial else None}
         )
+
+
+class StatelessLangChain(LangChain):
+    """It has no checkpointer, so it keeps a run's messages only if the run returns."""
+
+    def build(self, model, middleware=(), **options):
+        self.history = []
+        middleware = [*middleware, SessionMiddleware(self.session)]
+        return create_agent(model, middleware=middleware, **options)
+
+    async def run(self):
+        state = await self.graph.ainvoke({"messages": self.history + HELLO["messages"]})
+        self.history = state["messages"]
+        return state
 
 
 class LangGraph(LangChain):

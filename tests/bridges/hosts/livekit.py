@@ -34,7 +34,7 @@ class ScriptedStream(llm.LLMStream):
                 if isinstance(call.arguments, str)
                 else json.dumps(call.arguments),
             )
-            for call in self._llm.host.respond(Request(tools, outputs, str(outputs), items))
+            for call in await self._llm.host.respond(Request(tools, outputs, str(outputs), items))
         ]
         while self._llm.host.is_serial and len(calls) > 1:
             finished = finishing(self._llm.host.session, calls[0].call_id)

@@ -2,6 +2,7 @@ from agents import Agent, RunConfig, Runner, ToolExecutionConfig
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
 from tests.bridges.hosts import Host, Output, Request
+from toolrt.bridges import keep_results
 from toolrt.bridges.openai_agents import SessionAgent, function_tools
 from toolrt.providers import openai_responses
 
@@ -21,23 +22,24 @@ class OpenAIAgents(Host):
     def build(self):
         return SessionAgent(name="agent", model=self.model, tool_session=self.session)
 
-    def _answer(self, request):
+    async def _answer(self, request):
         tools = {tool.name: tool.params_json_schema for tool in request.tools}
         outputs = {
             item["call_id"]: Output(str(item["output"]), item["output"][:7] == "Error: ")
             for item in request.input
             if item.get("type") == "function_call_output"
         }
-        calls = self.respond(Request(tools, outputs, str(request.input), request.input))
+        calls = await self.respond(Request(tools, outputs, str(request.input), request.input))
         items = [function_call(c.name, c.arguments, call_id=c.call_id) for c in calls]
         return items or [assistant_message("ok", item_id=f"m{len(self.model.calls)}")]
 
     async def run(self):
         self.history += openai_responses.render(self.session.take_updates(), calls=[])
         self.history.append({"role": "user", "content": "Hello"})
-        result = await Runner.run(
-            self.agent, self.history, run_config=SERIAL if self.is_serial else CONFIG
-        )
+        with keep_results(self.session):
+            result = await Runner.run(
+                self.agent, self.history, run_config=SERIAL if self.is_serial else CONFIG
+            )
         self.history = result.to_input_list()
         return result
 

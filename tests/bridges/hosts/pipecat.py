@@ -38,12 +38,12 @@ class ScriptedLLM(LLMService):
             await self.push_frame(frame, direction)
             return
         context = frame.context
-        calls = self.host.respond(self.read(context))
+        calls = await self.host.respond(self.read(context))
         await self.push_frame(LLMFullResponseStartFrame())
         if not calls:
             await self.push_frame(LLMTextFrame("ok"))
-        await self.run_function_calls(
-            [FunctionCallFromLLM(c.name, c.call_id, c.arguments, context) for c in calls]
+        await self.run_function_calls(  # With no context, as Ultravox's have.
+            [FunctionCallFromLLM(c.name, c.call_id, c.arguments, None) for c in calls]
         )
         await self.push_frame(LLMFullResponseEndFrame())
 
@@ -70,10 +70,17 @@ def compact(value):
 
 class Pipecat(Host):
     def __init__(
-        self, session, own_tools=(), llm_options=None, attached=True, is_serial=False, **options
+        self,
+        session,
+        own_tools=(),
+        llm_options=None,
+        attached=True,
+        is_serial=False,
+        llm=None,
+        **options,
     ):
         super().__init__(session, is_serial)
-        self.llm = ScriptedLLM(self, run_in_parallel=not is_serial, **llm_options or {})
+        self.llm = llm or ScriptedLLM(self, run_in_parallel=not is_serial, **llm_options or {})
         self.context = LLMContext(tools=list(own_tools))
         if attached:
             attach(session, self.llm, self.context, **options)

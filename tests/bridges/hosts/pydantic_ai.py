@@ -1,4 +1,4 @@
-from pydantic_ai import Agent, DeferredToolRequests
+from pydantic_ai import Agent, DeferredToolRequests, capture_run_messages
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_core import to_json
@@ -19,7 +19,7 @@ class PydanticAI(Host):
         )
         self.history = []
 
-    def _calls(self, messages, info):
+    async def _calls(self, messages, info):
         tools = {tool.name: tool.parameters_json_schema for tool in info.function_tools}
         parts = [part for message in messages for part in message.parts]
         outputs = {
@@ -27,10 +27,12 @@ class PydanticAI(Host):
             for part in parts
             if part.part_kind in ("tool-return", "retry-prompt")
         }
-        return self.respond(Request(tools, outputs, str(parts), parts))
+        return await self.respond(Request(tools, outputs, str(parts), parts))
 
     async def _answer(self, messages, info):
-        calls = [ToolCallPart(c.name, c.arguments, c.call_id) for c in self._calls(messages, info)]
+        calls = [
+            ToolCallPart(c.name, c.arguments, c.call_id) for c in await self._calls(messages, info)
+        ]
         return ModelResponse(
             calls or [TextPart("ok")], finish_reason=self.finish_reason if calls else None
         )
@@ -38,7 +40,7 @@ class PydanticAI(Host):
     async def _stream(self, messages, info):
         yield {
             at: DeltaToolCall(c.name, to_json(c.arguments).decode(), tool_call_id=c.call_id)
-            for at, c in enumerate(self._calls(messages, info))
+            for at, c in enumerate(await self._calls(messages, info))
         } or "ok"
 
     async def run(self):
@@ -48,3 +50,15 @@ class PydanticAI(Host):
             result = await self.agent.run("Hello", message_history=self.history)
         self.history = result.all_messages()
         return result
+
+
+class ResumingPydanticAI(PydanticAI):
+    """It goes on from the messages of a run that has failed."""
+
+    async def run(self):
+        with capture_run_messages() as messages:
+            try:
+                return await super().run()
+            except BaseException:
+                self.history = list(messages)
+                raise
