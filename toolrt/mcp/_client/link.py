@@ -2,14 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
 from contextvars import Context
 from typing import Any
 
 import anyio
 import mcp_types as types
 from mcp import Client
+from mcp.shared.dispatcher import ProgressFnT
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from toolrt import _log
@@ -39,24 +40,31 @@ class Link:
         self._failure = f"no answer within {timeout:g} seconds"
         self._settled = asyncio.Event()  # It has connected, or never will.
         self._stale = asyncio.Event()  # The tools may have changed.
-        self._users = 0
+        # Its calls, and its connecting, which has to reach its own error. A retired link waits.
+        self._users = 1
         self._scope = anyio.CancelScope()
         self.task = asyncio.create_task(self._hold(), name="toolrt MCP link", context=context)
 
-    @asynccontextmanager
-    async def use(self) -> AsyncIterator[Client]:
-        """Keep the connection open. Raises `ConnectionError` if it could not be made."""
+    async def connected(self) -> Client:
+        """Wait for the connection. Raises `ConnectionError` if it could not be made."""
+        await self._settled.wait()
+        if self._client is None:
+            label = self._address.label
+            raise ConnectionError(f"Cannot connect to the MCP server {label}: {self._failure}")
+        return self._client
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], progress: ProgressFnT
+    ) -> types.CallToolResult:
         self._users += 1
         try:
-            await self._settled.wait()
-            if self._client is None:
-                label = self._address.label
-                raise ConnectionError(f"Cannot connect to the MCP server {label}: {self._failure}")
-            yield self._client
+            client = await self.connected()
+            return await client.call_tool(name, arguments, progress_callback=progress)
+        except (ConnectionClosedError, SessionNotFoundError):
+            self.retired = True
+            raise
         finally:
-            self._users -= 1
-            if self.retired:
-                self.retire()
+            self._release()
 
     def retire(self) -> None:
         self.retired = True
@@ -66,6 +74,11 @@ class Link:
     def close(self) -> None:
         self.retired = True
         self._scope.cancel()
+
+    def _release(self) -> None:
+        self._users -= 1
+        if self.retired:
+            self.retire()
 
     async def _hold(self) -> None:
         options = {"cache": None, "validate_tool_results": False, **self._options}
@@ -78,6 +91,7 @@ class Link:
                     self._scope.deadline = math.inf
                     self._client = client
                     self._settled.set()
+                    self._release()
                     await self._follow(client)
         except Exception as error:
             self._failure = _describe(error)

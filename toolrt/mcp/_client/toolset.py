@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import httpx2
 import mcp_types as types
 from mcp import MCPError
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.shared.exceptions import SessionNotFoundError
 
 from toolrt import RunContext, Tool, ToolError, ToolOptions, Toolset, _log, portable_name, tool
 from toolrt.mcp._client.link import Link
@@ -63,9 +63,10 @@ class MCPToolset(Toolset):
         self._connect = partial(
             Link, self._address, dict(client_options or {}), connect_timeout, self._listed
         )
+        # By the server's names: what it listed, and the tool made of that, unless it is left out.
         self._known: dict[str, tuple[types.Tool, Tool | None]] = {}
         self._links: list[Link] = []  # New calls use the last. The others are closing.
-        self._runtimes = 0
+        self._runtimes = 0  # That have set it up. There are links only while there are any.
         for name in ["", *self._configure]:  # A wrong option raises now.
             self._define(types.Tool(name=name or "*", input_schema={"type": "object"}))
 
@@ -74,13 +75,13 @@ class MCPToolset(Toolset):
         # A link may be opened from a body, and must not inherit that call's context.
         self._context = copy_context()
         try:
-            async with self._link().use():
-                # A misspelt name would leave its tool without the policy that was meant for it.
-                if missing := {*self._configure, *(self._only or ())} - self._known.keys():
-                    raise ValueError(
-                        f"The MCP server {self._address.label} has no tool {min(missing)!r}. "
-                        f"It has: {_log.printable(', '.join(self._known))}"
-                    )
+            await self._link().connected()
+            # A misspelt name would leave its tool without the policy that was meant for it.
+            if missing := {*self._configure, *(self._only or ())} - self._known.keys():
+                raise ValueError(
+                    f"The MCP server {self._address.label} has no tool {min(missing)!r}. "
+                    f"It has: {_log.printable(', '.join(self._known))}"
+                )
         except BaseException:
             await self.teardown()
             raise
@@ -134,14 +135,9 @@ class MCPToolset(Toolset):
         async def progress(progress: float, total: float | None, message: str | None) -> None:
             ctx.progress(message, done=progress, total=total)
 
-        link = None
         try:
-            link = self._link()
-            async with link.use() as client:
-                result = await client.call_tool(name, args, progress_callback=progress)
+            result = await self._link().call_tool(name, args, progress)
         except Exception as error:
-            if link and isinstance(error, ConnectionClosedError | SessionNotFoundError):
-                link.retire()
             ctx.log.warning("MCP call failed", server=self._address.label, reason=str(error))
             raise ToolError(_explain(error, ctx.name)) from error
         return output_of(result)

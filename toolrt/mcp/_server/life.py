@@ -10,13 +10,15 @@ from toolrt import ClosedError, Runtime, Session
 
 
 class Life:
+    """Started, then `stopping` while it drains, then `ended`. It is never started again."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.stopping = asyncio.Event()
         self.ended = False
         self._runtime = runtime
-        self._owns_runtime = False
-        self._sessions: set[Session] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._owns_runtime = False  # It started the runtime, so a stop closes all of that.
+        self._sessions: set[Session] = set()  # Else a stop closes only these.
+        self._tasks: set[asyncio.Task[None]] = set()  # What the drain waits for.
         self._on_stop: set[Callable[[], object]] = set()
 
     async def start(self) -> None:

@@ -6,38 +6,41 @@ from collections import deque
 
 from mcp.server.session import ServerSession
 
-from toolrt import CallProgress, Event
+from toolrt import CallHandle, CallProgress, ToolResult
 from toolrt.mcp._server.wire import encodable
 
 _BACKLOG = 100  # A body that reports faster than the client reads loses its oldest reports.
 _NUDGE = 0.001
 
 
-class ProgressRelay:
-    """A listener. It has a task only while there is something to send."""
+async def reply_with_progress(handle: CallHandle, client: ServerSession) -> ToolResult:
+    """Wait for the reply, and for the reports too, because none may follow the answer."""
+    relay = _Relay(client)
+    stop_watching = handle.watch_progress(relay.report)
+    try:
+        reply = await handle.reply()
+        stop_watching()
+        if relay.sender is not None:
+            await relay.sender
+        return reply
+    finally:
+        stop_watching()
+        if relay.sender is not None:
+            relay.sender.cancel()
 
-    def __init__(self, client: ServerSession, call_id: str) -> None:
+
+class _Relay:
+    def __init__(self, client: ServerSession) -> None:
+        self.sender: asyncio.Task[None] | None = None  # Runs only while something is unsent.
         self._client = client
-        self._call_id = call_id
         self._unsent: deque[CallProgress] = deque(maxlen=_BACKLOG)
-        self._sender: asyncio.Task[None] | None = None
-        self._done: float | None = None
+        self._done: float | None = None  # As last sent.
         self._total: float | None = None
 
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, CallProgress) and event.call_id == self._call_id:
-            self._unsent.append(event)
-            if self._sender is None or self._sender.done():
-                self._sender = asyncio.create_task(self._send())
-
-    async def flush(self) -> None:
-        """Wait for the reports, because none may follow the answer."""
-        if self._sender is not None:
-            await self._sender
-
-    def abandon(self) -> None:
-        if self._sender is not None:
-            self._sender.cancel()
+    def report(self, event: CallProgress) -> None:
+        self._unsent.append(event)
+        if self.sender is None or self.sender.done():
+            self.sender = asyncio.create_task(self._send())
 
     async def _send(self) -> None:
         while self._unsent:

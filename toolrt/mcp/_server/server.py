@@ -69,7 +69,7 @@ class Server:
             sealing = RequestStateSecurity(keys=approval_keys)
         self._service = Service(self.runtime, identify, max_in_flight, Replies(sealing.ttl))
         self._users = 0  # The transports and in-process clients that are running.
-        self._turn = anyio.Lock()
+        self._starting_or_ending = anyio.Lock()
         changes = Changes(self.runtime)
         self._listeners = ListenHandler(changes)
         self.sdk: mcp.server.Server[str] = _Announcing(
@@ -138,7 +138,7 @@ class Server:
             async with self._running() as life:
                 await transport(life)
 
-        self._renew()
+        self._renew()  # Now, so that a `stop` before the task's first step reaches the new life.
         task = asyncio.create_task(serve(), name="toolrt MCP server")
         try:
             await asyncio.shield(task)
@@ -150,7 +150,8 @@ class Server:
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[Life]:
-        async with self._turn:
+        """The first user starts a life, and the last one to leave drains it."""
+        async with self._starting_or_ending:
             self._renew()
             life = self._service.life
             if not self._users:
@@ -166,7 +167,7 @@ class Server:
             yield life
         finally:
             with anyio.CancelScope(shield=True):
-                async with self._turn:
+                async with self._starting_or_ending:
                     self._users -= 1
                     if not self._users:
                         self._unwatch()

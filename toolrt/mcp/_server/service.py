@@ -36,7 +36,7 @@ from toolrt.mcp._server.identity import (
     new_session_id,
 )
 from toolrt.mcp._server.life import Life
-from toolrt.mcp._server.progress import ProgressRelay
+from toolrt.mcp._server.progress import reply_with_progress
 
 _NO_SESSION = (
     "{name} did not run. It has to recognise repeated calls, and this request does not say which "
@@ -59,7 +59,7 @@ class Service:
         max_in_flight: int,
         replies: approval.Replies,
     ) -> None:
-        self.life = Life(runtime)
+        self.life = Life(runtime)  # The server gives it a new one for each run.
         self._runtime = runtime
         self._identify = identify
         self._max_in_flight = max_in_flight
@@ -137,7 +137,7 @@ class Service:
         _request.reset(outer)
         try:
             if ctx.meta is not None and ctx.meta.get("progress_token") is not None:
-                reply = await _reply_with_progress(ctx, session, handle)
+                reply = await reply_with_progress(handle, ctx.session)
             else:
                 reply = await handle.reply()
         except BaseException:
@@ -149,19 +149,6 @@ class Service:
         else:
             life.spawn(_see_out(life, session, handle))
         return reply
-
-
-async def _reply_with_progress(ctx: Context, session: Session, handle: CallHandle) -> ToolResult:
-    relay = ProgressRelay(ctx.session, handle.call_id)
-    unsubscribe = session.subscribe(relay)
-    try:
-        reply = await handle.reply()
-        unsubscribe()
-        await relay.flush()
-        return reply
-    finally:
-        unsubscribe()
-        relay.abandon()
 
 
 async def _see_out(life: Life, session: Session, handle: CallHandle) -> None:
