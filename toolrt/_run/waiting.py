@@ -7,6 +7,10 @@ from typing import Any
 
 import anyio
 
+from toolrt._call import Call
+
+_SHORT_BODY_STEPS = (1, 2)
+
 
 @types.coroutine
 def tick() -> Generator[None, None, None]:
@@ -14,9 +18,18 @@ def tick() -> Generator[None, None, None]:
     yield
 
 
-def is_due(task: asyncio.Task[None] | None) -> bool:
-    """Whether a task is in the loop's queue. Only a hint: if in doubt, it says no."""
-    return getattr(task, "_fut_waiter", True) is None
+@types.coroutine
+def queue_behind(call: Call) -> Generator[None, None, None]:
+    """Let a call with no reply take a step or two, if its task is in the loop's queue.
+
+    A short body ends in those, and this sees it a whole turn of the loop before a future would.
+    """
+    for _ in _SHORT_BODY_STEPS:
+        if getattr(call.task, "_fut_waiter", True) is not None:  # A hint: if in doubt, it waits.
+            return
+        yield
+        if call.reply is not None:
+            return
 
 
 async def wait_out(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:

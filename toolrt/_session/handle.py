@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 from toolrt._call import READY, WAITING, Call
 from toolrt._delivery.events import CallProgress, Listener
 from toolrt._results.result import ToolResult
+from toolrt._run.waiting import queue_behind
 
 
 class CallHandle:
@@ -35,6 +36,8 @@ class CallHandle:
         call.claims += 1
         try:
             if call.reply is None:
+                await queue_behind(call)
+            if call.reply is None:
                 await call.next_result(asyncio.get_running_loop())
         except BaseException:
             mailbox.hand_back(call)
@@ -47,6 +50,8 @@ class CallHandle:
         mailbox = call.opener.conversation.mailbox
         call.watchers += 1
         try:
+            if call.reply is None:
+                await queue_behind(call)
             final = await call.until_concluded()
             mailbox.take_latest(call)
             return final

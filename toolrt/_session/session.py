@@ -17,7 +17,7 @@ from toolrt._define.tool import Tool
 from toolrt._delivery.events import Listener
 from toolrt._request import Arguments, ToolCall
 from toolrt._results.result import ToolResult
-from toolrt._run.waiting import is_due, tick
+from toolrt._run.waiting import queue_behind, tick
 from toolrt._schedule.turn import Turn
 from toolrt._session.cancelling import cancel_by_id, give_up
 from toolrt._session.closing import await_close, begin_close, check_timeout
@@ -31,7 +31,6 @@ Tools: TypeAlias = (
 
 # A refusal or an eager body needs no suspension, so a loop of them would starve other tasks.
 _MAX_UNSUSPENDED = 16
-_SHORT_BODY_STEPS = (1, 2)
 
 
 class Session(Generic[UserData]):
@@ -68,12 +67,7 @@ class Session(Generic[UserData]):
             if self._engine.scheduler.orders:
                 self._engine.carry_out()
             if call.reply is None:
-                # A body that is due to run may well end in that step. Queueing right behind it
-                # gets the reply a whole turn of the loop sooner than a future would.
-                for _ in _SHORT_BODY_STEPS:
-                    if call.reply is not None or not is_due(call.task):
-                        break
-                    await tick()
+                await queue_behind(call)
                 if call.reply is None:
                     await call.next_result(self._engine.runner.loop)
             elif self._unsuspended < _MAX_UNSUSPENDED:
@@ -103,9 +97,10 @@ class Session(Generic[UserData]):
             for request in requests:
                 admitted.append(admit(opener, request, None, None, turn, False))
             self._engine.carry_out()
-            if all(call.reply is not None for call in admitted):
-                await tick()
-            for call in reversed(admitted):  # The last tends to end last, which saves wake-ups.
+            pending = [call for call in admitted if call.reply is None]
+            # The last tends to end last, so waiting for it first saves wake-ups.
+            await (queue_behind(pending[-1]) if pending else tick())
+            for call in reversed(pending):
                 if call.reply is None:
                     await call.next_result(self._engine.runner.loop)
         except BaseException:
