@@ -10,7 +10,6 @@ os.environ.update(
     LANGSMITH_TRACING="false",
     LANGSMITH_TRACING_V2="false",
     LANGCHAIN_TRACING_V2="false",
-    OTEL_SDK_DISABLED="true",
     HF_HUB_OFFLINE="1",
 )
 
