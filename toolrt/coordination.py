@@ -4,7 +4,7 @@
 Everything here happens on the runtime's event loop.
 """
 
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from toolrt._call import Key
@@ -60,6 +60,14 @@ class Claim(Protocol):
 
     def ancestors(self) -> Iterable["Claim"]:
         """The claims of the running calls that made this one, directly or not."""
+
+    def held_up_by(self) -> Mapping["Claim", bool]:
+        """The claims on this worker that wait for the coordinator, and that this call waits for.
+
+        The wait may pass through nested calls, limits and sequential calls, and a claim that has
+        not been let run waits for itself. True marks those that were made by a body on the way:
+        if one of them waits for this call in turn, refuse it with `Verdict.DEADLOCK`.
+        """
 
     def run(self, fence: int | None) -> None:
         """Let the body start, as soon as this worker's limits allow."""

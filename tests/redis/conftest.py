@@ -56,6 +56,14 @@ async def runtime_options(server, prefix, settings):
 
 
 @pytest.fixture
+def workers(start):
+    async def workers(*tools, count=2, **options):
+        return [await start(*tools, **options) for _ in range(count)]
+
+    return workers
+
+
+@pytest.fixture
 def unsubscribed(monkeypatch):
     """A subscription has every record read again, at a moment that a test cannot choose."""
     monkeypatch.setattr(Link, "listen", lambda *_: asyncio.Event().wait())

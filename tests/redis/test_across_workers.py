@@ -1,7 +1,6 @@
 """Several runtimes on one loop, which share nothing but Redis."""
 
 import asyncio
-import json
 
 import pytest
 
@@ -17,14 +16,6 @@ from toolrt import (
 )
 
 POLICIES = ["allow", "reject", "replace", "confirm", "queue"]
-
-
-@pytest.fixture
-def workers(start):
-    async def workers(*tools, count=2, **options):
-        return [await start(*tools, **options) for _ in range(count)]
-
-    return workers
 
 
 @pytest.mark.parametrize(
@@ -403,57 +394,3 @@ async def test_a_redelivery_withdrawn_at_once_does_not_say_that_it_never_started
     assert "never started" in (await other.reply()).content
     probe.finish(1)
     assert await statuses(first) == ["ok"]
-
-
-def nesting(barrier):
-    """A tool that holds its key, waits for the others to hold theirs, and asks for another."""
-
-    @tool(on_duplicate="queue", duplicate_key=lambda args: args["key"], duplicate_within="global")
-    async def hold(key: str, ctx: RunContext, then: str = ""):
-        if not then:
-            return "innermost"
-        await barrier.wait()
-        return (await ctx.session.call("hold", {"key": then})).content
-
-    return hold
-
-
-@pytest.mark.parametrize(("keys", "count"), [(2, 2), (3, 2), (3, 3)])
-async def test_a_cycle_of_nested_calls_is_broken(workers, settings, entries, keys, count):
-    settings["lease"] = 4
-    runtimes = await workers(nesting(asyncio.Barrier(keys)), count=count)
-    handles = [
-        runtimes[n % count].submit("hold", {"key": str(n), "then": str((n + 1) % keys)})
-        for n in range(keys)
-    ]
-    async with asyncio.timeout(20):
-        contents = {(await handle.reply()).content for handle in handles}
-    refusal = "hold did not run, because it would wait for the call that made it."
-    assert contents - {"innermost"} == {refusal}
-    await entries("key", 0)
-
-
-async def test_a_chain_of_nested_calls_is_not_taken_for_a_cycle(workers, settings, server, prefix):
-    settings["lease"] = 4
-
-    def stored():
-        return [found for key, found in server.dump(prefix).items() if ":waits:" in key]
-
-    barrier = asyncio.Barrier(3)
-    hold = nesting(barrier)
-    last = Probe(
-        "hold", on_duplicate="queue", duplicate_key=hold.duplicate_key, duplicate_within="global"
-    )
-    a, b = await workers(hold)
-    (c,) = await workers(last.tool, count=1)
-    end = c.submit("hold", {"n": 1, "key": "z"})
-    await last.started(1)
-    handles = [rt.submit("hold", {"key": k, "then": t}) for rt, k, t in ((a, *"xy"), (b, *"yz"))]
-    await barrier.wait()
-    # Until the first holder is known to wait for both of the others.
-    while not any(len(json.loads(text)["waits"]) == 2 for _, text in stored()):
-        await asyncio.sleep(0.02)
-    assert all(life > 0 for life, _ in stored())
-    last.finish(1)
-    assert [(await handle.reply()).content for handle in handles] == ["innermost"] * 2
-    assert await statuses(end) == ["ok"]

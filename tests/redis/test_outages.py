@@ -237,3 +237,45 @@ async def test_a_user_who_may_not_publish_only_waits_longer(start, server, setti
         assert not any(node.get("cmdstat_evalsha", {}).get("failed_calls") for node in stats)
     finally:
         server.ask("ACL", "SETUSER", "default", "allchannels")
+
+
+@pytest.fixture
+def cut_off(monkeypatch):
+    """Gives a function after which one runtime's requests no longer reach Redis."""
+    links, real_sync = set(), Link.sync
+
+    async def sync(link, keys, request):
+        if link in links:
+            raise ConnectionError
+        return await real_sync(link, keys, request)
+
+    monkeypatch.setattr(Link, "sync", sync)
+    return lambda rt: links.add(rt._engine.remote._coordinator._link)
+
+
+@pytest.mark.parametrize("silent", ["the other worker", "redis"])
+async def test_a_call_of_its_own_does_not_make_a_cancel_certain(start, settings, cut_off, silent):
+    settings["lease"] = 3
+    probe = Probe(flags=CANCELLABLE)
+    a, b = await start(probe.tool), await start(probe.tool)
+    b.submit("job", {"n": 1}, call_id="c")
+    await probe.started(1)
+    own = a.submit("job", {"n": 2}, call_id="c")
+    await probe.started(2)
+    cut_off(a if silent == "redis" else b)
+    with pytest.raises(CancelUnknownError):
+        await a.cancel("c")
+    assert a.in_flight() == []
+    assert await statuses(own) == ["cancelled"]
+
+
+async def test_withdrawing_a_retry_in_an_outage_does_not_cancel_its_original(start, cut_off):
+    probe = Probe(flags=CANCELLABLE)
+    a, b = await start(probe.tool), await start(probe.tool)
+    b.submit("job", {"n": 1}, call_id="c")
+    await probe.started(1)
+    cut_off(a)
+    a.submit("job", {"n": 1}, call_id="c")
+    with pytest.raises(CancelUnknownError):
+        await a.cancel("c")
+    assert probe.running == 1

@@ -15,7 +15,7 @@ from toolrt._call import ENDED, RUNNING, WAITING, Call, Key
 from toolrt._names import portable_name
 from toolrt._results.result import Status, ToolResult
 from toolrt._run.outcomes import about
-from toolrt.coordination import Verdict, decide
+from toolrt.coordination import Claim, Verdict, decide
 
 _WAITS = (Verdict.WAIT, Verdict.REPLACE)
 
@@ -78,6 +78,14 @@ class CallClaim:
     def ancestors(self) -> list[CallClaim]:
         parent = self._call.parent
         return [call.claim for call in parent.lineage() if call.claim] if parent else []
+
+    def held_up_by(self) -> dict[Claim, bool]:
+        calls = set(self._engine.scheduler.held_up_by(self._call))
+        return {
+            call.claim: call.parent in calls
+            for call in calls
+            if call.state is WAITING and call.claim is not None and not call.claim._granted
+        }
 
     def run(self, fence: int | None) -> None:
         if self._call.state is WAITING and not self._granted:

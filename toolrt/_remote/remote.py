@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from toolrt._call import Call, Key
-from toolrt._errors import CancelUnknownError
 from toolrt._remote.claim import CallClaim
 from toolrt.coordination import Coordinator, Verdict
 
@@ -47,11 +46,6 @@ class Remote:
         else:
             claim.changed = self._coordinator.claim(claim)
 
-    async def cancel(self, opener: Opener, call_id: str, found: bool = False) -> bool:
-        """Cancel the id's calls on other workers. `found` says that this worker had one too."""
-        try:
-            return await self._coordinator.cancel(*opener.conversation.key, call_id)
-        except CancelUnknownError:
-            if not found:
-                raise
-            return False  # This worker has acknowledged, so its own answer stands.
+    async def cancel(self, opener: Opener, call_id: str) -> bool:
+        """Cancel the id's calls on other workers."""
+        return await self._coordinator.cancel(*opener.conversation.key, call_id)

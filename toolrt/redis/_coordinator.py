@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.connection import parse_url
@@ -12,11 +12,13 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from toolrt.coordination import Claim, Key, Spawn
+from toolrt.redis._cycles import Cycles
 from toolrt.redis._format import digest
 from toolrt.redis._lane import Lane
 from toolrt.redis._ledger import Ledger
 from toolrt.redis._link import Link
 from toolrt.redis._members import Canceller, Party
+from toolrt.redis._record import CHECK_EVERY
 from toolrt.redis._shard import Shard
 
 # Part of the stored format: every worker must place a record under the same hash tag.
@@ -68,6 +70,8 @@ class RedisCoordinator:
         self._shards: list[Shard] = []
         self._own_client: Redis | None = None
         self._cancellers: set[Canceller] = set()
+        self._cycles = Cycles()
+        self._checker: asyncio.TimerHandle | None = None  # Set while there may be records.
         self._listener: asyncio.Task[None] | None = None
 
     async def start(self, spawn: Spawn) -> None:
@@ -101,6 +105,9 @@ class RedisCoordinator:
             for shard in self._shards:
                 shard.close()
             self._shards = []
+            if self._checker is not None:
+                self._checker.cancel()
+                self._checker = None
             client, self._own_client = self._own_client, None
             await self._link.hang_up()
             if client is not None:
@@ -116,8 +123,6 @@ class RedisCoordinator:
             lane = self._lane(key, conversation)
             if claim.memo is not None:
                 party.memo = f"{lane.shard.prefix}memo:{digest(claim.memo)}"
-            if claim.policy == "queue":
-                party.ancestors = list(self._queue_holders(claim.ancestors()))
             lane.arrive(party)
         return party.changed
 
@@ -134,12 +139,6 @@ class RedisCoordinator:
             raise canceller.error
         return canceller.stopped
 
-    def _queue_holders(self, claims: Iterable[Claim]) -> Iterator[Party]:
-        for claim in claims:
-            if claim.policy == "queue" and claim.key is not None:
-                lane = self._lane(claim.key, digest(claim.tenant, claim.session_id))
-                yield from itertools.islice((p for p in lane.seats if p.claim is claim), 1)
-
     def _lane(self, key: Key, conversation: str) -> Lane:
         name = digest(key)
         # With its ledger if it can be, so that one request takes both.
@@ -147,10 +146,24 @@ class RedisCoordinator:
         return shard.record(Lane, f"key:{name}")
 
     def _ledger(self, conversation: str, call_id: str) -> Ledger:
+        self._check_later()
         return self._shard(conversation).record(Ledger, f"id:{digest(conversation, call_id)}")
 
     def _shard(self, name: str) -> Shard:
         return self._shards[int(name[:4], 16) % len(self._shards)]
+
+    def _check_later(self) -> None:
+        if self._checker is None:
+            loop = asyncio.get_running_loop()
+            self._checker = loop.call_later(self._lease * CHECK_EVERY, self._check)
+
+    def _check(self) -> None:
+        self._checker = None
+        if any(shard.records for shard in self._shards):
+            self._check_later()
+        for shard in self._shards:
+            shard.check()
+        self._cycles.search([record for shard in self._shards for record in shard.records.values()])
 
     async def _listen(self) -> None:
         self._listener = asyncio.current_task()

@@ -1,98 +1,97 @@
-"""Finds nested `queue` calls that wait for their own ancestors by way of other workers.
+"""Finds nested calls that wait for their own ancestors by way of other workers.
 
-A nested call waits for its lane's holder, and for all that the holder waits for. Its ancestors
-store that beside their own entries, where the calls queued behind them read it in turn. So the
-names travel round a cycle, a step for each renewal, until a call meets its own ancestor's.
+In a record, a call waits for one other: the oldest in its lane, or the original of a redelivery.
+That one's worker follows the wait through its own nested calls, limits and sequential calls, to
+the calls that wait in records in turn. It posts the names of all that those wait for beside its
+entry, where the first call reads them. So the names travel round a cycle until a call meets its
+own, and the nested calls that brought it are refused.
 
-Only a lane that has stood still is searched. Following every change of holder would cost a write
-for each waiter each time, and a deadlock is not going anywhere.
+The search runs on a timer, and only over what has stood still. Following every change would cost
+a write for each waiter each time, and a deadlock is not going anywhere.
 """
 
-from __future__ import annotations
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from time import perf_counter
+from typing import Any, NamedTuple
 
-from typing import TYPE_CHECKING
-
-from toolrt.coordination import Verdict
+from toolrt.coordination import Claim, Verdict
 from toolrt.redis._format import Entry, read_waits, store_waits
-from toolrt.redis._members import Party
-from toolrt.redis._record import RENEW_AT, Batch, Change
+from toolrt.redis._record import Errand, Record
 
-if TYPE_CHECKING:
-    from toolrt.redis._lane import Lane
+# Searches that a wait must outlast. By then, what was posted before it began has been taken back.
+_STILL_AFTER = 2
+# Seconds for one search. The oldest calls go first, and in time those in a deadlock are oldest.
+_MAX_SEARCH = 0.02
+_NO_WAITS = store_waits(set())
 
-_SEARCH_EVERY = 0.8 * RENEW_AT  # Of the lease, so that each renewal finds a search due.
+
+class Holder(NamedTuple):
+    """A call of ours that others wait for, and that waits for others."""
+
+    record: Record[Any]
+    entry: Entry
+    held_up_by: Mapping[Claim, bool]
 
 
 class Cycles:
-    """One lane's part in the search."""
+    """One worker's part in the search."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
-        self._nested: dict[Party, None] = {}
-        self._stuck: set[Party] = set()  # Those of them whose ancestors have been told of a wait.
-        # This lane's holder, and the names of the calls that each of its descendants waits for.
-        self._holders: dict[Party, dict[Party, set[str]]] = {}
-        self._head = 0  # The ticket of the oldest entry.
-        self._due = 0.0
+    def __init__(self) -> None:
+        self._ages: Counter[tuple[Claim, str]] = Counter()  # Searches that each wait has been in.
+        self._errands: Mapping[Record[Any], Errand] = {}  # Those of the last search.
 
-    def arrive(self, party: Party) -> None:
-        self._nested[party] = None
+    def search(self, records: Collection[Record[Any]]) -> None:
+        errands: defaultdict[Record[Any], Errand] = defaultdict(Errand)
+        for record, last in self._errands.items():
+            for key in (key for key, waits in last.posts.items() if waits != _NO_WAITS):
+                errands[record].posts[key] = _NO_WAITS  # Unless it is posted again below.
 
-    def depart(self, party: Party) -> None:
-        self._holders.pop(party, None)
-        self._nested.pop(party, None)
-        if party in self._stuck:
-            self._stuck.remove(party)
-            self._pass_up(party, set())
+        holders = list(_holders(records))
+        awaited = self._look_up({c for each in holders for c in each.held_up_by}, records, errands)
+        victims: set[Claim] = set()
+        for record, entry, held_up_by in holders:
+            stuck = held_up_by.keys() & awaited.keys()
+            victims.update(c for c in stuck if held_up_by[c] and entry.name in awaited[c])
+            if names := {name for claim in stuck - victims for name in awaited[claim]}:
+                errands[record].posts[_key(record, entry)] = store_waits(names)
 
-    def plan(self, batch: Batch, change: Change) -> None:
-        lane = self._lane
-        for holder, descendants in self._holders.items():
-            key = batch.slot(self._key(lane.seats[holder]))
-            waits = store_waits(set().union(*descendants.values()))
-            change.setdefault("set", []).append((key, waits, round(lane.shard.lease * 1000)))
-        if self._nested and lane.entries:
-            lane.values[self._key(lane.entries[0])] = None
+        self._errands = errands
+        for record, errand in errands.items():
+            record.send(errand)
+        for claim in victims:
+            claim.refuse(Verdict.DEADLOCK)
 
-    def react(self, head: Entry) -> None:
-        shard = self._lane.shard
-        now = shard.loop.time()
-        if head.ticket != self._head:
-            self._head = head.ticket
-            while self._stuck:
-                self._pass_up(self._stuck.pop(), set())
-        elif now >= self._due:
-            self._search(head)
-        else:
+    def _look_up(
+        self,
+        claims: set[Claim],
+        records: Collection[Record[Any]],
+        errands: Mapping[Record[Any], Errand],
+    ) -> dict[Claim, set[str]]:
+        """Name all that each of these calls waits for, if it has stood still, and ask again."""
+        ages, self._ages = self._ages, Counter()
+        awaited = {}
+        for record in records if claims else ():
+            last = self._errands.get(record) or Errand()
+            for claim, other in record.waiting():
+                if claim in claims:
+                    age = self._ages[claim, other.name] = ages[claim, other.name] + 1
+                    if age > _STILL_AFTER:
+                        key = _key(record, other)
+                        awaited[claim] = {other.name, *read_waits(last.reads.get(key))}
+                        errands[record].reads[key] = None
+        return awaited
+
+
+def _holders(records: Collection[Record[Any]]) -> Iterator[Holder]:
+    awaited = [(entry, claim, record) for record in records for claim, entry in record.awaited()]
+    deadline = perf_counter() + _MAX_SEARCH
+    for entry, claim, record in sorted(awaited, key=lambda each: each[0].serial):
+        if held_up_by := claim.held_up_by():
+            yield Holder(record, entry, held_up_by)
+        if perf_counter() > deadline:
             return
-        self._due = now + shard.lease * _SEARCH_EVERY
-
-    def _search(self, head: Entry) -> None:
-        lane = self._lane
-        waits = {head.name, *read_waits(lane.values.get(self._key(head)))}
-        for party in list(self._nested):
-            seat = lane.seats.get(party)
-            if party not in self._nested or seat is None or seat.ticket <= head.ticket:
-                continue
-            if any(held.seats[ancestor].name in waits for ancestor, held in _holding(party)):
-                party.claim.refuse(Verdict.DEADLOCK)
-            else:
-                self._stuck.add(party)
-                self._pass_up(party, waits)
-
-    @staticmethod
-    def _pass_up(party: Party, waits: set[str]) -> None:
-        for ancestor, held in _holding(party):
-            descendants = held.watch_cycles()._holders.setdefault(ancestor, {})
-            if descendants.pop(party, None) != waits:
-                held.touch()
-            if waits:
-                descendants[party] = waits
-
-    def _key(self, holder: Entry) -> str:
-        return f"{self._lane.key}:waits:{holder.name}"
 
 
-def _holding(party: Party) -> list[tuple[Party, Lane]]:
-    """The call's ancestors that still hold a queue, each with its lane."""
-    return [(each, each.lane) for each in party.ancestors if each.lane and not each.claim.result]
+def _key(record: Record[Any], entry: Entry) -> str:
+    return f"{record.key}:waits:{entry.name}"

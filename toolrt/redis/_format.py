@@ -1,6 +1,8 @@
 """What is stored in Redis: names that are digests, and values that are versioned JSON."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -10,7 +12,6 @@ from toolrt import Status, ToolResult, _log
 VERSION = 1
 MAX_RESULT_BYTES = 16 << 20
 UNREADABLE = "unreadable"
-_MISREAD = ValueError, KeyError, TypeError
 
 # ASCII throughout, because Lua's JSON refuses the lone surrogates that a model can send.
 _encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
@@ -56,12 +57,10 @@ class Entry(NamedTuple):
     @classmethod
     def read(cls, text: str, ticket: int) -> "Entry":
         """Parse an entry. One from another version still holds its key."""
-        try:
+        with _unless_unreadable():
             fields = _versioned(text)
             return cls(ticket, text, fields["worker"], *fields["entry"])
-        except _MISREAD as error:
-            _log.error("a record in Redis cannot be read", error)
-            return cls(ticket, text, "", 0, UNREADABLE, cancellable=False)
+        return cls(ticket, text, "", 0, UNREADABLE, cancellable=False)
 
 
 class Note(NamedTuple):
@@ -82,15 +81,12 @@ class Note(NamedTuple):
     @classmethod
     def read(cls, text: str | None) -> "Note":
         """Parse a note. One that is missing or unreadable says nothing."""
-        if text is None:
-            return cls()
-        try:
-            fields = _versioned(text)
-            status = fields["status"] and Status(fields["status"])
-            return cls(status, tuple(map(ToolResult.from_json, fields["results"])))
-        except _MISREAD as error:
-            _log.error("a record in Redis cannot be read", error)
-            return cls()
+        if text is not None:
+            with _unless_unreadable():
+                fields = _versioned(text)
+                status = fields["status"] and Status(fields["status"])
+                return cls(status, tuple(map(ToolResult.from_json, fields["results"])))
+        return cls()
 
 
 def store_waits(names: set[str]) -> str:
@@ -99,11 +95,10 @@ def store_waits(names: set[str]) -> str:
 
 def read_waits(text: str | None) -> set[str]:
     """Parse the calls that a holder waits for. If missing or unreadable, there are none."""
-    try:
-        return set() if text is None else set(_versioned(text)["waits"])
-    except _MISREAD as error:
-        _log.error("a record in Redis cannot be read", error)
-        return set()
+    if text is not None:
+        with _unless_unreadable():
+            return set(_versioned(text)["waits"])
+    return set()
 
 
 def store_result(result: ToolResult) -> str:
@@ -113,6 +108,20 @@ def store_result(result: ToolResult) -> str:
         return text
     _log.warning("result stored without output or parts", tool=result.name, size=len(text))
     return replace(result, output=None, parts=()).to_json()
+
+
+def read_result(text: str) -> ToolResult | None:
+    with _unless_unreadable():
+        return ToolResult.from_json(text)
+    return None
+
+
+@contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        _log.error("a record in Redis cannot be read", error)
 
 
 def _versioned(text: str) -> Any:

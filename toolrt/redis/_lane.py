@@ -12,15 +12,14 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
-from math import ceil
 from typing import TYPE_CHECKING
 
-from toolrt import Status, ToolResult, _log
-from toolrt.coordination import Verdict, decide
-from toolrt.redis._cycles import Cycles
-from toolrt.redis._format import UNREADABLE, Entry, store_result
+from toolrt import Status
+from toolrt.coordination import Claim, Verdict, decide
+from toolrt.redis._batch import Batch, Change, Reading
+from toolrt.redis._format import UNREADABLE, Entry, read_result, store_result
 from toolrt.redis._members import Party
-from toolrt.redis._record import Batch, Change, Reading, Record
+from toolrt.redis._record import Record
 
 if TYPE_CHECKING:
     from toolrt.redis._shard import Shard
@@ -41,21 +40,13 @@ class Lane(Record[Party]):
         self._leaving: list[Party] = []
         self._window: list[Party] = []  # The arrivals that the last request read for.
         self._replacing = False  # Only `replace` needs more than the oldest entry.
-        self.cycles: Cycles | None = None  # Only once nested calls are involved.
 
     @property
     def weight(self) -> int:
         return sum(len(party.stored) for party in chain(self._ended, self._leaving))
 
-    def watch_cycles(self) -> Cycles:
-        if self.cycles is None:
-            self.cycles = Cycles(self)
-        return self.cycles
-
     def arrive(self, party: Party) -> None:
         party.lane = self
-        if party.ancestors:
-            self.watch_cycles().arrive(party)
         self._arriving[party] = None
         self._replacing |= party.claim.policy == "replace"
         if party.ledger.shard is self.shard:  # Else not before `consider`.
@@ -69,13 +60,11 @@ class Lane(Record[Party]):
     def depart(self, party: Party) -> None:
         self._arriving.pop(party, None)
         self._waiting.pop(party, None)
-        if self.cycles is not None:
-            self.cycles.depart(party)
         result = party.claim.result
         # Not a reused result, or repeats would keep one alive for ever.
-        if party.memo and result and result.status is Status.OK:  # noqa: SIM102
-            if result.reused_from is None and party in self.seats:
-                party.stored = store_result(result)
+        fresh = result and result.status is Status.OK and result.reused_from is None
+        if result and fresh and party.memo and party in self.seats:
+            party.stored = store_result(result)
         if party not in self.seats and party not in self.proposed:
             party.lane = None
         elif self._arriving and not decide(party.claim.policy, [party.claim], False)[0].admits:
@@ -90,9 +79,21 @@ class Lane(Record[Party]):
         first = next(iter(self._arriving), None)
         return first is None or self._ended.get(party, 0) < first.serial
 
-    def waiters(self) -> Iterable[Party]:
+    def unanswered(self) -> Iterable[Party]:
         judged = (party for party in self._arriving if party.original)
         return chain(judged, self._ended, self._leaving)
+
+    def waiting(self) -> Iterable[tuple[Claim, Entry]]:
+        for head in self.entries[:1]:
+            yield from (
+                (p.claim, head) for p in self._waiting if self.seats[p].ticket > head.ticket
+            )
+
+    def awaited(self) -> Iterable[tuple[Claim, Entry]]:
+        if self.entries and (self.shared or self._waiting):
+            for party, entry in islice(self.seats.items(), 1):
+                if entry.ticket == self.entries[0].ticket:
+                    yield party.claim, entry
 
     def failed(self) -> None:
         for entry in self.proposed.values():
@@ -122,15 +123,13 @@ class Lane(Record[Party]):
                 self.values[party.memo] = None
         if self._window:
             self._propose(batch, change)
-        if self.cycles is not None:
-            self.cycles.plan(batch, change)
 
     def _remember(self, batch: Batch, change: Change) -> None:
         now = self.shard.loop.time()
         for memo, party in {p.memo: p for p in self._leaving if p.memo and p.stored}.items():
-            life = ceil((min(party.claim.remember, _MAX_REMEMBER) - (now - party.ended)) * 1000)
+            life = min(party.claim.remember, _MAX_REMEMBER) - (now - party.ended)
             if life > 0:
-                change.setdefault("set", []).append((batch.slot(memo), party.stored, life))
+                batch.store(change, memo, party.stored, life)
 
     def _propose(self, batch: Batch, change: Change) -> None:
         """Add the leading arrivals that would be admitted, on the conditions that this assumes."""
@@ -171,8 +170,6 @@ class Lane(Record[Party]):
             self._turn_away()
         if self._waiting:
             self._advance()
-        if self.cycles is not None and self.entries:
-            self.cycles.react(self.entries[0])
         first = next(iter(self._arriving), None)
         if first is not None and first.original and self._may_join(first):
             self.touch()
@@ -241,10 +238,7 @@ class Lane(Record[Party]):
         stored = None if party.memo is None else self.values.get(party.memo)
         if stored is None:
             return False
-        try:
-            remembered = ToolResult.from_json(stored)
-        except ValueError as error:  # The call has run, so it must not run again.
-            _log.error("a record in Redis cannot be read", error)
+        if (remembered := read_result(stored)) is None:  # It has run, so it must not run again.
             party.claim.refuse(Verdict.OVERLOADED)
         else:
             party.claim.reuse(remembered)

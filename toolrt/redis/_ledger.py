@@ -12,10 +12,11 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from toolrt import NotCancellableError, Status, ToolResult
-from toolrt.coordination import Verdict
+from toolrt.coordination import Claim, Verdict
+from toolrt.redis._batch import Batch, Change, Reading
 from toolrt.redis._format import Entry, Note
 from toolrt.redis._members import Canceller, Party
-from toolrt.redis._record import Batch, Change, Reading, Record
+from toolrt.redis._record import Record
 
 if TYPE_CHECKING:
     from toolrt.redis._shard import Shard
@@ -32,6 +33,7 @@ class Ledger(Record[Party | Canceller]):
         self._ended: dict[Party, None] = {}
         self._leaving: list[Party] = []  # Those of them that the last request takes out.
         self._telling: dict[Party, int] = {}  # The `told` that the last request makes true.
+        self._sharing: set[Party] = set()  # Our originals that know of a redelivery elsewhere.
         self._others: list[Entry] = []  # The other workers' entries.
         self._firsts: dict[str, Entry] = {}  # Those of them that are the first of their request.
 
@@ -59,7 +61,18 @@ class Ledger(Record[Party | Canceller]):
         self.withdraw(self.unseat(canceller))
         self.touch()
 
-    def waiters(self) -> Iterable[Party | Canceller]:
+    def is_ours_alone(self) -> bool:
+        """Whether we have a call here that Redis vouches for, and know of no other worker's."""
+        held = any(isinstance(m, Party) and m.original and not m.lost for m in self.seats)
+        return held and not self._firsts
+
+    def waiting(self) -> Iterable[tuple[Claim, Entry]]:
+        return [(party.claim, original) for party, original in self._originals.items()]
+
+    def awaited(self) -> Iterable[tuple[Claim, Entry]]:
+        return [(party.claim, self.seats[party]) for party in self._sharing if party in self.seats]
+
+    def unanswered(self) -> Iterable[Party | Canceller]:
         return chain(self._arriving, (party for party in self._ended if party.lane is None))
 
     def failed(self) -> None:
@@ -85,10 +98,9 @@ class Ledger(Record[Party | Canceller]):
             change["leave_if"] = str(self.entries[-1].ticket if self.entries else 0)
         self._telling = self._untold()
         if self._others:
-            life = round(self.shard.lease * 1000)
             for party in {*self._leaving, *self._telling} & self.seats.keys():
-                note = batch.slot(self._note_key(self.seats[party])), self._note(party), life
-                change.setdefault("set", []).append(note)
+                key = self._note_key(self.seats[party])
+                batch.store(change, key, self._note(party), self.shard.lease)
         for entry in chain(self._originals.values(), *(c.targets for c in self._cancellers)):
             self.values[self._note_key(entry)] = None
 
@@ -124,6 +136,8 @@ class Ledger(Record[Party | Canceller]):
                 self._judge(member)
         if self._others:
             self._obey()
+        if self._others or self._sharing:
+            self._share()
         if self._arriving or self._untold() or any(party.lane is None for party in self._ended):
             self.touch()
 
@@ -143,6 +157,7 @@ class Ledger(Record[Party | Canceller]):
         unreadable = self._ahead("", seat) is not None  # Only such an entry has no subject.
         if isinstance(member, Canceller):
             member.targets = [e for s in self._firsts if s and (e := self._ahead(s, seat))]
+            member.certain = False
             self._cancellers[member] = None
             if unreadable:
                 member.doubt()
@@ -164,10 +179,21 @@ class Ledger(Record[Party | Canceller]):
     def _obey(self) -> None:
         """Stop our calls that another worker has asked to cancel."""
         newest = max((entry.ticket for entry in self._others if entry.kind == "cancel"), default=0)
-        for party, entry in list(self.seats.items()):
-            if isinstance(party, Party) and party.original and entry.ticket < newest:  # noqa: SIM102
-                if not party.claim.stop(Status.CANCELLED):
-                    self.refuse_stop(party, party.claim)
+        asked = [m for m, entry in self.seats.items() if entry.ticket < newest]
+        for party in asked:
+            if (
+                isinstance(party, Party)
+                and party.original
+                and not party.claim.stop(Status.CANCELLED)
+            ):
+                self.refuse_stop(party, party.claim)
+
+    def _share(self) -> None:
+        """Tell our originals when their first redelivery comes, and when their last one goes."""
+        sharing = {party for party in self._followed() if party.original}
+        changed, self._sharing = sharing ^ self._sharing, sharing
+        for party in changed:
+            party.claim.share(party in sharing)
 
     def _listen(self) -> None:
         """Pass on what the calls that we wait for have left."""
@@ -198,17 +224,22 @@ class Ledger(Record[Party | Canceller]):
         if not canceller.targets:
             canceller.finish()
 
-    def _untold(self) -> dict[Party, int]:
-        """Our calls in the background whose newest redelivery has not been left the reply."""
-        if not self._others:
-            return {}
+    def _followed(self) -> dict[Party, int]:
+        """Our calls that another worker has redelivered, each with the newest such ticket."""
         newest = {entry.subject: entry.ticket for entry in self._others}
         return {
             party: newest[entry.subject]
             for party, entry in self.seats.items()
-            if isinstance(party, Party)
-            and party.claim.reply is not None
-            and newest.get(entry.subject, 0) > max(party.told, entry.ticket)
+            if isinstance(party, Party) and newest.get(entry.subject, 0) > entry.ticket
+        }
+
+    def _untold(self) -> dict[Party, int]:
+        """Those of them in the background whose newest redelivery has not been left the reply."""
+        if not self._others:
+            return {}
+        followed = self._followed().items()
+        return {
+            p: ticket for p, ticket in followed if p.claim.reply is not None and ticket > p.told
         }
 
     def _note(self, party: Party) -> str:

@@ -31,11 +31,10 @@ class Party:
         self.lane: Lane | None = None  # Until it has left, or has waited too long to.
         self.memo: str | None = None  # The key of its remembered result.
         self.stored = ""  # What to put there, once it has ended well.
-        self.ancestors: list[Party] = []  # Those that hold a queue, if this call may wait in one.
         self.original = False  # Known not to be a redelivery.
         self.ended = 0.0  # When, on the loop's clock.
         self.told = 0  # The ticket of the newest redelivery that has been left its reply.
-        self._lost = False
+        self.lost = False  # Redis is no longer known to have its entries.
         self._stalls = 0
 
     def changed(self) -> None:
@@ -54,6 +53,7 @@ class Party:
         self._stalls += 1
         if self._stalls < (STEPS_TO_TIMEOUT if self.claim.result is None else STEPS_TO_REPLY):
             return
+        self.lost = True
         self.claim.refuse(Verdict.OVERLOADED)  # Does nothing to a call that has its result.
         if self.lane is not None:  # If only the lane's node is down, redeliveries need not wait.
             self.lane = None
@@ -61,8 +61,8 @@ class Party:
         self.claim.released()  # The release goes on without the caller.
 
     def lose(self) -> None:
-        if not self._lost:
-            self._lost = True
+        if not self.lost:
+            self.lost = True
             self.claim.lose()
 
 
@@ -73,6 +73,8 @@ class Canceller:
         self.call_id = call_id
         self.serial = serial
         self.lost = False
+        # Until it has been judged: no answer is needed, as only this worker has calls under the id.
+        self.certain = ledger.is_ours_alone()
         self.targets: list[Entry] = []  # The calls that it has yet to hear about.
         self.stopped = False
         self.error: Exception | None = None
@@ -85,10 +87,11 @@ class Canceller:
         self._ledger.dismiss(self)
 
     def doubt(self) -> None:
-        self.error = self.error or CancelUnknownError(
-            f"No worker acknowledged the cancel of call {self.call_id!r}, "
-            "so it may still take effect."
-        )
+        if self.error is None and not self.certain:
+            self.error = CancelUnknownError(
+                f"No worker acknowledged the cancel of call {self.call_id!r}, "
+                "so it may still take effect."
+            )
 
     def abandon(self) -> None:
         """Answer the caller, and leave the request in Redis for the call's worker to find."""

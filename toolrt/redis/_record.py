@@ -11,9 +11,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import TYPE_CHECKING, Generic, Protocol, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
+from toolrt.redis._batch import Batch, Change, Reading
 from toolrt.redis._format import Entry
 
 if TYPE_CHECKING:
@@ -27,37 +29,6 @@ GIVE_UP_AT = 0.8
 CHECK_EVERY = 0.1
 
 
-class Change(TypedDict, total=False):
-    """What sync.lua does to one record. A version is the newest ticket that was seen."""
-
-    key: int
-    keep: bool  # Renew the lease, even if nothing is added.
-    anchor: str  # If this ticket or the lease has gone, report a loss and add nothing.
-    remove: list[str]
-    put: list[tuple[str, str]]  # Entries that have their tickets already.
-    set: list[tuple[int, str, int]]  # Other keys, with their values and milliseconds to live.
-    limit: int  # Read no more entries than this.
-    shared: bool  # Read entries only if another worker is in the record.
-    leave: list[str]
-    leave_if: str  # A version.
-    get: list[int]
-    add: list[str]
-    add_if: str  # A version.
-    absent: list[int]  # Add only if these, of `get`, do not exist.
-    alone: list[int]  # Add only if no other worker is in these records of the batch.
-
-
-class Reading(TypedDict, total=False):
-    """What sync.lua found."""
-
-    lost: bool
-    left: bool
-    entries: list[str]  # Text and ticket in turn, before `leave` and `add`.
-    values: list[str | bool]
-    tickets: list[str]  # Set if `add` was allowed.
-    expiry: int  # Milliseconds until another worker's lease runs out.
-
-
 class Member(Protocol):
     """The owner of an entry."""
 
@@ -68,6 +39,14 @@ class Member(Protocol):
 
     def lose(self) -> None:
         """Its entry can no longer be relied on."""
+
+
+@dataclass
+class Errand:
+    """Other keys, for a record to write and to read with its next request."""
+
+    posts: dict[str, str] = field(default_factory=dict)  # They live for one lease.
+    reads: dict[str, str | None] = field(default_factory=dict)  # The answer fills these in.
 
 
 M = TypeVar("M", bound=Member)
@@ -85,6 +64,9 @@ class Record(ABC, Generic[M]):
         self._stale: set[str] = set()  # To remove, until Redis confirms that.
         self._unsaved: set[M] = set()  # Seats to write again, likewise.
         self._saving: dict[M, Entry] = {}
+        self.shared = False  # Another worker had a lease here at the last reading.
+        self._errand: Errand | None = None  # Until Redis has answered it.
+        self._errand_sent: Errand | None = None  # With the last request.
         self.renewed = shard.loop.time()  # When the last request that succeeded was sent.
         self._due = self.renewed + shard.lease * RENEW_AT
 
@@ -100,10 +82,19 @@ class Record(ABC, Generic[M]):
     def touch(self) -> None:
         self.shard.schedule(self)
 
+    def send(self, errand: Errand) -> None:
+        self._errand = errand
+        self.touch()
+
     def plan(self, batch: Batch) -> Change:
         change = Change(key=batch.slot(self.key))
         self.values = {}
         self._plan(batch, change)
+        errand = self._errand_sent = self._errand
+        if errand is not None:
+            self.values |= errand.reads
+            for key, value in errand.posts.items():
+                batch.store(change, key, value, self.shard.lease)
         leave = set(change.get("leave", ()))  # A request whose answer was lost may have done so.
         change["keep"] = len(self.seats) > len(leave)
         for member, entry in reversed(self.seats.items()):
@@ -130,13 +121,18 @@ class Record(ABC, Generic[M]):
         self._stale.difference_update(change.get("remove", ()))
         for key, value in zip(self.values, reading.get("values", ()), strict=True):
             self.values[key] = value if isinstance(value, str) else None
+        if (errand := self._errand_sent) is not None:
+            errand.reads = {key: self.values[key] for key in errand.reads}
+            if self._errand is errand:
+                self._errand = None
         if not reading.get("lost"):
             self.renewed = sent
             if self._saving:
                 self._unsaved -= {m for m, e in self._saving.items() if self.seats.get(m) is e}
         self._saving = {}
         self._due = sent + self.shard.lease * RENEW_AT
-        if "expiry" in reading:  # No message says that a worker has died.
+        self.shared = "expiry" in reading
+        if self.shared:  # No message says that a worker has died.
             self._due = min(self._due, sent + reading["expiry"] / 1000)
 
         added = {}
@@ -220,8 +216,16 @@ class Record(ABC, Generic[M]):
         self.touch()
 
     @abstractmethod
-    def waiters(self) -> Iterable[Member]:
+    def unanswered(self) -> Iterable[Member]:
         """The members that wait for Redis, and not for another call."""
+
+    @abstractmethod
+    def waiting(self) -> Iterable[tuple[Claim, Entry]]:
+        """Our calls that wait for another call here, each with that call's entry."""
+
+    @abstractmethod
+    def awaited(self) -> Iterable[tuple[Claim, Entry]]:
+        """Our calls that another call may be waiting for here, each with its own entry."""
 
     @abstractmethod
     def _busy(self) -> bool: ...
@@ -235,14 +239,3 @@ class Record(ABC, Generic[M]):
 
     @abstractmethod
     def _react(self) -> None: ...
-
-
-class Batch:
-    """The records and keys of one request. Lua counts from 1."""
-
-    def __init__(self, records: Iterable[object], keys: Iterable[str]) -> None:
-        self.positions = {record: position for position, record in enumerate(records, 1)}
-        self.keys = {key: slot for slot, key in enumerate(keys, 1)}
-
-    def slot(self, key: str) -> int:
-        return self.keys.setdefault(key, len(self.keys) + 1)

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 from pydantic_core import from_json, to_json
 
 from toolrt.coordination import Spawn
+from toolrt.redis._batch import Batch, Change, Reading
 from toolrt.redis._lane import Lane
 from toolrt.redis._link import Link
 from toolrt.redis._members import STEPS_TO_TIMEOUT
-from toolrt.redis._record import CHECK_EVERY, HURRY_AT, Batch, Change, Reading, Record
+from toolrt.redis._record import HURRY_AT, Record
 
 _MAX_BATCH = 256  # Records in a request. Redis serves nobody else while the script runs.
 _MAX_BATCH_BYTES = 4 << 20  # A request too large to be answered in time would fail on every retry.
@@ -43,7 +44,6 @@ class Shard:
         self._idle.set()
         self._pumping = False
         self._closed = False
-        self._checker: asyncio.TimerHandle | None = None
         self._step = timeout / STEPS_TO_TIMEOUT
         self._stepper: asyncio.TimerHandle | None = None
         self._answered = False  # Since the last step.
@@ -56,8 +56,6 @@ class Shard:
         record = self.records.get(key)
         if not isinstance(record, kind):
             record = self.records[key] = kind(self, key)
-            if self._checker is None:
-                self._checker = self.loop.call_later(self.lease * CHECK_EVERY, self._check)
         return record
 
     def schedule(self, record: Record[Any]) -> None:
@@ -71,6 +69,16 @@ class Shard:
             if self._stepper is None:
                 self._stepper = self.loop.call_later(self._step, self._take_step)
 
+    def check(self) -> None:
+        """Renew the leases that are due, and give up those that have lapsed."""
+        now = self.loop.time()
+        for record in list(self.records.values()):
+            record.check(now)
+        # A lease must not run out behind a flood of arrivals. The oldest ends up first.
+        late = [r for r in self._touched if r.seats and now - r.renewed > self.lease * HURRY_AT]
+        for record in sorted(late, key=lambda record: -record.renewed):
+            self._touched.move_to_end(record, last=False)
+
     async def flush(self) -> None:
         """Wait for what is on its way. Once the link is closing, failing twice ends that."""
         await self._idle.wait()
@@ -79,9 +87,8 @@ class Shard:
         """Stop renewing. What is left in Redis goes with the lease."""
         self._closed = True
         self._touched.clear()
-        for timer in self._checker, self._stepper:
-            if timer is not None:
-                timer.cancel()
+        if self._stepper is not None:
+            self._stepper.cancel()
 
     async def _pump(self) -> None:
         if self._pumping:
@@ -188,17 +195,5 @@ class Shard:
             self._request.reschedule(self.loop.time())
             self._link.failed(self, TimeoutError("no answer"))
         records = [*self._sending, *self._touched]
-        for member in dict.fromkeys(member for record in records for member in record.waiters()):
+        for member in dict.fromkeys(member for record in records for member in record.unanswered()):
             member.stall()
-
-    def _check(self) -> None:
-        now = self.loop.time()
-        for record in list(self.records.values()):
-            record.check(now)
-        # A lease must not run out behind a flood of arrivals. The oldest ends up first.
-        late = [r for r in self._touched if r.seats and now - r.renewed > self.lease * HURRY_AT]
-        for record in sorted(late, key=lambda record: -record.renewed):
-            self._touched.move_to_end(record, last=False)
-        self._checker = None
-        if self.records and not self._closed:
-            self._checker = self.loop.call_later(self.lease * CHECK_EVERY, self._check)

@@ -3,7 +3,7 @@
 --
 -- A record is a sorted set. An entry is JSON that begins with its worker's id, scored by its
 -- ticket. A lease is a worker's id, scored by minus its expiry, so leases sort before entries.
--- _record.py says what the fields of a change mean. Keys are given as indexes into KEYS.
+-- _batch.py says what the fields of a change mean. Keys are given as indexes into KEYS.
 
 local batch = cjson.decode(ARGV[1])
 local me = batch.worker
