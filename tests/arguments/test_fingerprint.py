@@ -21,6 +21,7 @@ from pydantic import AnyUrl, BaseModel, Field, PlainSerializer, SecretBytes, Sec
 from tests.arguments.helpers import send, typed_field
 from toolrt import Runtime, ToolCall
 from toolrt._arguments import as_text
+from toolrt._arguments.fingerprint import fingerprint
 
 
 class Hidden(BaseModel, extra="allow"):
@@ -97,6 +98,23 @@ def test_another_process_agrees():
         [sys.executable, "-c", code], cwd=root, env=environment, text=True
     )
     assert printed.split() == fingerprints()
+
+
+class Stored(BaseModel):
+    city: str
+
+
+@pytest.mark.parametrize(
+    ("value", "digest"),
+    [
+        ({"city": "Oslo", "days": 3, "metric": True}, "05f19920a7431b3479c2922050e8a64e"),
+        ({"é\ud800": [1.5, None, 2.0], 1: {}}, "9fdfb659f5c7aaeab433c7ed04cbfc7d"),
+        (Stored(city="Oslo"), "c42322f75417591b0d6926fbc1319dbf"),
+        ({"on": {Decimal("1.50")}}, "b59749792faa5b4707305d6208cfa02a"),
+    ],
+)
+def test_the_digests_in_stored_keys_never_change(value, digest):
+    assert fingerprint(value) == digest
 
 
 async def test_a_key_function_must_give_a_string():

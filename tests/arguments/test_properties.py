@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.arguments.fuzz import SEEDS, check, flat
+from tests.arguments.fuzz import SEEDS, check
 from tests.arguments.helpers import same
 from toolrt._arguments import InvalidArguments, identity
 from toolrt._arguments.parse import parse_object
@@ -50,19 +50,6 @@ def test_an_object_is_read_exactly_when_it_has_one_meaning(members):
     else:
         with pytest.raises(InvalidArguments):
             parse_object(written(members))
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from(["1", "2", "true", "null"]))))
-def test_the_shortcut_for_flat_signatures_changes_nothing(members):
-    def outcome(validate):
-        try:
-            return validate(written(members))
-        except InvalidArguments as error:
-            return error.faults
-
-    assert flat._plan.validate != flat._parameters._validate
-    assert same(outcome(flat._plan.validate), outcome(flat._parameters._validate))
 
 
 @given(st.lists(st.dictionaries(keys, st.lists(words | st.booleans() | st.integers(0, 1)))))

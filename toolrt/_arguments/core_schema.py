@@ -29,14 +29,15 @@ def compile_validator(
     is_signature: bool,
     faults: Literal["all", "few", "none"],
     unknown_keys: Literal["forbid", "ignore"] = "forbid",
-) -> Callable[[str], Any]:
-    """Give a function from JSON text to arguments, which raises pydantic's `ValidationError`.
+) -> SchemaValidator:
+    """Give the validator of some parameters.
 
-    `faults` is how much that error tells. Each fault in it holds its own copy of the input.
+    `faults` is how much its errors tell. From JSON text, each fault holds a copy of the input.
     `unknown_keys` applies to a signature.
     """
 
     def tighten(node: Any, exact: bool, in_union: bool = False) -> Any:
+        """Copy a node. `exact` says that it is the signature's own, so nothing is converted."""
         if isinstance(node, list | tuple):
             return type(node)(tighten(item, exact, in_union) for item in node)
         if not isinstance(node, dict):
@@ -44,7 +45,8 @@ def compile_validator(
         kind = node.get("type")
         if not isinstance(kind, str):  # Fields by name, or a union's members by tag.
             return {key: tighten(item, exact, in_union) for key, item in node.items()}
-        below = exact and (kind not in _USERS_OWN or node.get("cls") is signature)
+        is_root = is_signature and node is root
+        below = exact and (is_root or kind not in _USERS_OWN)
         in_union = in_union or kind == "union"
         node = {k: tighten(v, below, in_union) if k in _CHILDREN else v for k, v in node.items()}
         if kind == "generator":
@@ -62,21 +64,20 @@ def compile_validator(
         if faults != "all" and kind == "union" and "custom_error_type" not in node:
             node["custom_error_type"] = "union"
             node["custom_error_message"] = "Input matches none of the alternatives"
-        if signature is not None and node.get("cls") is signature:
+        if is_root:
             node["extra_behavior"] = unknown_keys
         if exact and (guard := _guard(node)):
             return _guarded(node, guard, keep_json=in_union or node.get("strict", False))
         return node
 
     root: Any = core["schema"] if core["type"] == "definitions" else core
-    signature = root["cls"] if is_signature else None
     tightened = tighten(core, is_signature)
     if faults == "none":
         tightened = core_schema.custom_error_schema(
             tightened, "any", custom_error_message="Invalid"
         )
     # A model's prebuilt validator would stand in for the tightened schema.
-    return SchemaValidator(tightened, _use_prebuilt=False).validate_json
+    return SchemaValidator(tightened, _use_prebuilt=False)
 
 
 def has_decimals(node: Any) -> bool:

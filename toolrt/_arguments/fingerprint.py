@@ -2,9 +2,12 @@
 
 Serialising would not do: it masks secrets, drops excluded fields and runs the user's own
 serialisers, so different arguments could look alike. This reads the values themselves.
+
+The digests are stored in Redis keys, so the spelling of a value must never change.
 """
 
 import dataclasses
+import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -15,8 +18,6 @@ from re import Pattern
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from pydantic import BaseModel
-
 from toolrt._arguments.faults import InvalidArguments
 from toolrt._arguments.parse import parse_object
 
@@ -24,16 +25,15 @@ __all__ = ["DIGEST_LENGTH", "digest", "fingerprint", "identity"]
 
 DIGEST_LENGTH = 32
 
+_HASH = hashlib.blake2b(digest_size=DIGEST_LENGTH // 2)  # Quicker to copy than to set up.
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def digest(text: str) -> str:
-    import hashlib  # It loads OpenSSL, which most programs can start without.
-
-    return hashlib.blake2b(
-        text.encode(errors="surrogatepass"), digest_size=DIGEST_LENGTH // 2
-    ).hexdigest()
+    state = _HASH.copy()
+    state.update(text.encode("utf-8", "surrogatepass"))
+    return state.hexdigest()
 
 
 def fingerprint(args: object) -> str:
@@ -60,7 +60,8 @@ def _spell(value: Any) -> str:
         # A loop, because a comprehension would cost a frame for each level of nesting.
         members = []
         for key, item in value.items():
-            members.append(f"{_spell(key)}:{_spell(item)}")
+            name = f"{len(key)}'{key}" if type(key) is str else _spell(key)  # Saves a call.
+            members.append(f"{name}:{_spell(item)}")
         members.sort()
         return f"{{{','.join(members)}}}"
     if kind is list:
@@ -74,7 +75,7 @@ def _spell(value: Any) -> str:
 
 def _contents(value: Any) -> object:
     """Give what decides an object's equality, in simpler values."""
-    if isinstance(value, BaseModel):
+    if hasattr(type(value), "__pydantic_private__"):  # A model. `BaseModel` is slow to import.
         fields = {name: value.__dict__.get(name) for name in type(value).__pydantic_fields__}
         return [fields, value.__pydantic_extra__, value.__pydantic_private__]
     if isinstance(value, Enum):

@@ -1,53 +1,59 @@
-"""A shortcut for the commonest signatures, whose parameters are scalars or lists of them.
+"""A shortcut for short arguments to the commonest signatures: scalars, or lists of them.
 
 Their types already rule out deep nesting and numbers that are not finite. That leaves a repeated
-key as the one thing to look for, so clean text needs parsing only once.
+key as the one thing to look for, so pydantic can read clean text straight into the arguments.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import ValidationError
 
 from toolrt._arguments.core_schema import compile_validator
+from toolrt._arguments.records import is_plain_field, is_scalar
 
-__all__ = ["with_shortcut"]
+__all__ = ["with_flat_shortcut"]
 
-_SCALARS = {"bool", "enum", "float", "int", "literal", "str"}
 _IMMUTABLE = (bool, int, float, str, type(None))
+# Every key ends like this, and few of the colons in a string do.
+_KEY_END = re.compile(r'"\s*+:')
 
 
-def with_shortcut(
-    core: Any, validate: Callable[[str], Any], max_length: int
-) -> Callable[[str], Any]:
-    """Give a function equal to `validate`, and quicker if the signature allows."""
+def with_flat_shortcut(
+    core: Any, validate: Callable[[str], Any], validate_long: Callable[[str], Any], max_length: int
+) -> Callable[[str], Any] | None:
+    """Give a function equal to both of these, or None if the signature is not flat."""
     if core["type"] != "typed-dict":
-        return validate
+        return None
     fields = {}
-    defaults = dict.fromkeys(core["fields"])
+    defaults = dict.fromkeys(core["fields"])  # Every name, to keep the signature's order.
     for name, field in core["fields"].items():
         schema = field["schema"]
         if _has_plain_default(schema):
             defaults[name] = schema["default"]
             field = {**field, "schema": schema["schema"], "required": False}
-        if not _is_flat(field["schema"]):
-            return validate
+        if not is_plain_field(field) or not _is_flat(field["schema"]):
+            return None
         fields[name] = field
     without_defaults: Any = {**core, "fields": fields}
     # An unknown key shows in the count of colons too, which is cheaper than pydantic's search.
     check = compile_validator(
         without_defaults, is_signature=True, faults="few", unknown_keys="ignore"
-    )
+    ).validate_json
+    total = len(fields)
 
     def validate_flat(text: str) -> Any:
-        if len(text) <= max_length:
-            try:
-                sent = check(text)
-            except ValidationError:
-                pass
-            else:
-                if len(sent) == text.count(":"):
-                    return sent if len(sent) == len(defaults) else defaults | sent
+        if len(text) > max_length:
+            return validate_long(text)
+        try:
+            sent = check(text)
+        except ValidationError:
+            pass
+        else:
+            keys = len(sent)
+            if keys == text.count(":") or keys == len(_KEY_END.findall(text)):
+                return sent if keys == total else defaults | sent
         return validate(text)
 
     return validate_flat
@@ -63,7 +69,4 @@ def _is_flat(schema: Any) -> bool:
         return _is_flat(schema["schema"])
     if schema["type"] == "list":
         return "items_schema" in schema and _is_flat(schema["items_schema"])
-    # An enum's `_missing_` is the user's code, which may accept anything.
-    return (
-        schema["type"] in _SCALARS and not schema.get("allow_inf_nan") and not schema.get("missing")
-    )
+    return is_scalar(schema)

@@ -14,13 +14,23 @@ from pydantic_core import from_json, to_json
 
 from toolrt._arguments.faults import InvalidArguments, Path, fault
 
-__all__ = ["MAX_DEPTH", "parse", "parse_object", "refuse_rounding"]
+__all__ = [
+    "MAX_DEPTH",
+    "has_colons",
+    "parse",
+    "parse_object",
+    "refuse_ambiguity",
+    "refuse_rounding",
+]
 
 MAX_DEPTH = 200
 
 _TOO_DEEP = f"Nested too deep: the limit is {MAX_DEPTH} levels"
 _FENCE = re.compile(r"(`{3,}+|~{3,}+)[a-zA-Z0-9]*+(.*)", re.DOTALL)
 _MAX_WRAPPERS = 4
+_ESCAPED_COLON = "\\u003"  # Without the last digit, which may be in either case.
+# Between colons this far apart, `str.find` is quicker than `str.count`: up to twenty times.
+_SPARSE = 500
 # A float keeps any 15 digits, unless the exponent is extreme.
 _MAY_ROUND = re.compile(r"[0-9.]{16}|[eE][-+]?[0-9]{3}")
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
@@ -34,8 +44,7 @@ def parse_object(text: str) -> tuple[dict[str, Any], str]:
         data = None
     if type(data) is not dict:
         return _unwrap(text)
-    if not _is_flat_and_clear(text, data):
-        _refuse_ambiguity(text, data)
+    refuse_ambiguity(text, data)
     return data, text
 
 
@@ -47,8 +56,39 @@ def parse(text: str) -> Any:
         raise InvalidArguments(fault((), "Not valid UTF-8 text: a lone surrogate")) from None
     except ValueError as error:
         raise InvalidArguments(fault((), _describe(str(error)))) from None
-    _refuse_ambiguity(text, data)
+    refuse_ambiguity(text, data)
     return data
+
+
+def refuse_ambiguity(text: str, data: Any) -> None:
+    """Refuse parsed text with a repeated key, a number that is not finite, or too many levels."""
+    kind = type(data)
+    if kind is int or kind is str or (kind is dict and _is_flat_and_clear(text, data)):
+        return
+    written = to_json(data)
+    # A dropped key takes its colon with it. An escaped colon could make up the count.
+    if written.count(b":") != text.count(":") or _ESCAPED_COLON in text:
+        _refuse_repeats(text)
+    if b"Infinity" in written or b"NaN" in written:
+        path = _find_non_finite(data)
+        if path is not None:
+            raise InvalidArguments(fault(path, "Input should be a finite number"))
+    if len(written) > 2 * MAX_DEPTH and (b"[]" in written or b"{}" in written):
+        # The parser enforces the depth, but does not count an empty container.
+        try:
+            from_json(written.replace(b"[]", b"[0]").replace(b"{}", b"[0]"))
+        except ValueError:
+            raise InvalidArguments(fault((), _TOO_DEEP)) from None
+
+
+def has_colons(text: str, count: int) -> bool:
+    """Whether text that has at least so many colons has no more."""
+    if len(text) <= (count + 1) * _SPARSE:
+        return text.count(":") == count
+    position = -1
+    for _ in range(count + 1):
+        position = text.find(":", position + 1)
+    return position < 0
 
 
 def refuse_rounding(text: str) -> None:
@@ -110,27 +150,10 @@ def _is_flat_and_clear(text: str, data: dict[str, Any]) -> bool:
         kind = type(value)
         if kind is str:
             quoted += value.count(":") if ":" in value else 0
-        elif kind is list or kind is dict or (kind is float and math.isinf(value)):
+        elif kind is list or kind is dict or (kind is float and not math.isfinite(value)):
             return False
     # If each other colon belongs to a key of its own, no key is repeated.
-    return text.count(":") == len(data) + quoted and not (quoted and "\\u003" in text)
-
-
-def _refuse_ambiguity(text: str, data: Any) -> None:
-    written = to_json(data)
-    # A dropped key takes its colon with it. An escaped colon could make up the count.
-    if written.count(b":") != text.count(":") or "\\u003" in text:
-        _refuse_repeats(text)
-    if b"Infinity" in written or b"NaN" in written:
-        path = _find_non_finite(data)
-        if path is not None:
-            raise InvalidArguments(fault(path, "Input should be a finite number"))
-    if len(written) > 2 * MAX_DEPTH and (b"[]" in written or b"{}" in written):
-        # The parser enforces the depth, but does not count an empty container.
-        try:
-            from_json(written.replace(b"[]", b"[0]").replace(b"{}", b"[0]"))
-        except ValueError:
-            raise InvalidArguments(fault((), _TOO_DEEP)) from None
+    return not (quoted and _ESCAPED_COLON in text) and has_colons(text, len(data) + quoted)
 
 
 def _refuse_repeats(text: str) -> None:

@@ -21,8 +21,11 @@ def repair(
 ) -> tuple[dict[str, Any], str] | None:
     """Give the mended object and its JSON text, or None if there was nothing to mend."""
     mended = _Mender(has_decimals).mend(data, outline.root, MAX_DEPTH)
-    # Parsed again because decoding a field may have taken the whole past the depth limit.
-    return None if mended is data else parse_object(to_json(mended).decode())
+    if mended is data:
+        return None
+    text = to_json(mended).decode()
+    # Decoding a field may have taken the whole past the depth limit, if there is room for that.
+    return parse_object(text) if len(text) > 2 * MAX_DEPTH else (mended, text)
 
 
 def decode(text: str) -> Any:

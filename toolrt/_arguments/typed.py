@@ -10,8 +10,9 @@ from pydantic_core import CoreSchema, PydanticCustomError, ValidationError
 from toolrt._arguments.core_schema import compile_validator, has_decimals
 from toolrt._arguments.effort import can_be_costly, estimate_effort
 from toolrt._arguments.faults import MAX_FAULTS, InvalidArguments, fault
-from toolrt._arguments.flat import with_shortcut
+from toolrt._arguments.flat import with_flat_shortcut
 from toolrt._arguments.parse import parse_object, refuse_rounding
+from toolrt._arguments.records import with_records_shortcut
 from toolrt._arguments.repair import repair
 from toolrt._arguments.shape import Outline, Schema
 
@@ -27,7 +28,10 @@ _MACHINERY = re.compile(r"function-(?:before|after|wrap|plain)\[")
 
 
 class TypedParameters:
-    """A model, dataclass or TypedDict, or the parameters of a function."""
+    """A model, dataclass or TypedDict, or the parameters of a function.
+
+    `validate` may take a shortcut for clean arguments. All others go to `validate_in_full`.
+    """
 
     def __init__(self, core: CoreSchema, schema: Schema, *, is_signature: bool) -> None:
         self.schema = schema
@@ -35,29 +39,26 @@ class TypedParameters:
         self.has_decimals = has_decimals(core)
         self._can_be_costly = can_be_costly(schema)
         self._compile = partial(compile_validator, core, is_signature=is_signature)
-        self._thorough = self._compile(faults="all")
-        self.validate: Callable[[str], Any] = self._validate
-        if is_signature:
-            self.validate = with_shortcut(core, self._validate, _SHORT_TEXT)
+        self._thorough = self._compile(faults="all").validate_json
+        in_full = self.validate_in_full
+        self.validate = with_records_shortcut(core, in_full, is_signature=is_signature)
+        if is_signature and (flat := with_flat_shortcut(core, in_full, self.validate, _SHORT_TEXT)):
+            self.validate = flat
 
-    def _validate(self, text: str) -> Any:
+    def validate_in_full(self, text: str) -> Any:
         data, text = parse_object(text)
         if self.has_decimals:
             refuse_rounding(text)
-        check = self._thorough
-        if self._can_be_costly or len(text) > _SHORT_TEXT:
-            check = self._choose(data, text)
-        try:
-            return check(text)
-        except ValidationError as error:
-            faults = _faults(error)
-        if repaired := repair(data, self.outline, has_decimals=self.has_decimals):
-            data, text = repaired
+        for may_repair in (True, False):
             check = self._choose(data, text)
             try:
                 return check(text)
             except ValidationError as error:
-                faults = _faults(error)
+                repaired = may_repair and repair(data, self.outline, has_decimals=self.has_decimals)
+                if not repaired:
+                    faults = _faults(error)
+                    break
+                data, text = repaired
         if check is _too_costly:
             faults = self._explain(data, len(text)) or faults
         elif check is not self._thorough:
@@ -66,14 +67,15 @@ class TypedParameters:
 
     def _choose(self, data: Any, text: str) -> Callable[[str], Any]:
         """Pick the most informative check that is sure to be quick."""
+        is_short = len(text) <= _SHORT_TEXT
         effort: int | None = 0
-        if self._can_be_costly or (_has_many_values(data, text) and self._explain(data, len(text))):
+        if self._can_be_costly or (
+            not is_short and _has_many_values(data, text) and self._explain(data, len(text))
+        ):
             effort = estimate_effort(data, text, self.schema, self.outline)
         if effort is None:
             return _too_costly
-        return (
-            self._thorough if len(text) <= _SHORT_TEXT and effort <= _SMALL_EFFORT else self._silent
-        )
+        return self._thorough if is_short and effort <= _SMALL_EFFORT else self._silent
 
     def _first_faults(self, text: str) -> list[str]:
         """Find what the schema cannot show, such as the complaint of a user's validator."""
@@ -85,11 +87,11 @@ class TypedParameters:
 
     @cached_property
     def _silent(self) -> Callable[[str], Any]:
-        return self._compile(faults="none")
+        return self._compile(faults="none").validate_json
 
     @cached_property
     def _brief(self) -> Callable[[str], Any]:
-        return self._compile(faults="few")
+        return self._compile(faults="few").validate_json
 
     @cached_property
     def _explain(self) -> Callable[[Any, int], list[str]]:
