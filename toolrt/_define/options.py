@@ -1,6 +1,7 @@
 """A tool's options: their types, their defaults and what makes one wrong."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from enum import IntFlag
 from typing import Any, Generic, Literal, TypeAlias, get_args
@@ -16,6 +17,8 @@ UserData = TypeVar("UserData", default=Any)
 
 DuplicatePolicy: TypeAlias = Literal["allow", "reject", "replace", "confirm", "queue"]
 DuplicateScope: TypeAlias = Literal["session", "tenant", "global"]
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # It has no UTF-8 form, so no request can hold it.
 
 
 class ToolFlag(IntFlag):
@@ -85,7 +88,7 @@ def _check(option: str, value: Any) -> Any:
                 (str,), lambda: value.strip() and value.isprintable(), "printable and not blank"
             )
         case "description":
-            require((str,), lambda: True, "a string")
+            require((str,), lambda: not _SURROGATE.search(value), "a string with no lone surrogate")
         case "flags":
             require(
                 (int,), lambda: 0 <= value <= sum(ToolFlag), "a combination of ToolFlag members"

@@ -18,8 +18,12 @@ class Plan:
     Attributes:
         validate: From `as_text`'s text to the arguments. Raises `InvalidArguments`; any other
             exception is a crash in the user's validator.
+        split_confirmation: From that text to the same without `confirm_duplicate`, and whether
+            that was true.
         invoke: Calls the body with `(args, ctx)`, and gives an async one's coroutine.
+        wants_context: If not, `invoke` ignores `ctx`.
         key: From the arguments to what the call's duplicates have in common.
+        fingerprint: From the arguments to a digest of them all, whatever `key` compares.
         has_rules: A call may have to wait for others, be answered by them, or be stopped.
     """
 

@@ -1,27 +1,22 @@
 """Reads a decorated function: what the model may pass, and how to call it with that."""
 
-import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, get_args, get_origin
-
-from pydantic import Field
-from pydantic.fields import FieldInfo
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from toolrt._define.annotations import Scope, is_context
 from toolrt._define.callables import signature_of, unwrapped
 from toolrt._define.parameters import Parameters, compile_signature
+from toolrt._define.simple_types import Parameter
 
 __all__ = ["Convention", "read_signature"]
 
 
-@dataclass(frozen=True, slots=True)
-class Convention:
+class Convention(NamedTuple):
     """How a function takes its arguments."""
 
-    contexts: tuple[str, ...]
-    positional: tuple[str, ...]
+    contexts: tuple[str, ...]  # The parameters that get the `RunContext`.
+    positional: tuple[str, ...]  # Those that cannot be passed by name.
 
     def adapt(self, function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
         """Give the function the form `(args, ctx)`, adding no coroutine of its own."""
@@ -64,18 +59,13 @@ def read_signature(
         if is_context(annotation):
             contexts.append(name)
         else:
-            fields[name] = _field(annotation, parameter.default, descriptions.get(name))
+            fields[name] = _parameter(annotation, parameter.default, descriptions.get(name))
     return compile_signature(fields, scope.locals), Convention(tuple(contexts), tuple(positional))
 
 
-def _field(annotation: Any, default: Any, description: str | None) -> Any:
+def _parameter(annotation: Any, default: Any, documented: str | None) -> Parameter:
     metadata: list[Any] = []
     if get_origin(annotation) is Annotated:
         annotation, *metadata = get_args(annotation)
-    # Later metadata wins: a Field's description, else a plain string, else the docstring's.
-    description = next((note for note in metadata if isinstance(note, str)), description)
-    if description:
-        metadata.insert(0, Field(description=description))
-    if default is not inspect.Parameter.empty:
-        metadata.append(default if isinstance(default, FieldInfo) else Field(default=default))
-    return Annotated[annotation, *metadata] if metadata else annotation
+    description = next((note for note in metadata if isinstance(note, str)), documented)
+    return Parameter(annotation, metadata, default, description)

@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, Unpack
 
-from pydantic_core import from_json, to_json
 from typing_extensions import TypeVar
 
 from toolrt._arguments.confirmation import CONFIRM, with_confirmation
@@ -17,7 +16,7 @@ from toolrt._define.options import (
     ToolOptions,
     checked,
 )
-from toolrt._define.parameters import Parameters, compile_parameters
+from toolrt._define.parameters import Parameters, compile_parameters, copy_schema
 from toolrt._define.plan import Plan
 
 if TYPE_CHECKING:
@@ -100,10 +99,7 @@ class Tool(Generic[Args, UserData, Result]):
     def json_schema(self) -> dict[str, Any]:
         """The parameters as the model sees them. Each read gives a copy of its own."""
         schema = {**self._parameters.schema, "type": "object"}
-        if self.on_duplicate == "confirm":
-            schema = with_confirmation(schema)
-        copy: dict[str, Any] = from_json(to_json(schema))
-        return copy
+        return copy_schema(with_confirmation(schema) if self.on_duplicate == "confirm" else schema)
 
     def replace(
         self,

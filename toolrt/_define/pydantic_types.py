@@ -1,0 +1,89 @@
+"""Has pydantic work out the schemas of a class or a signature."""
+
+import dataclasses
+import inspect
+import json
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, get_origin
+
+from pydantic import BaseModel, Field, PydanticUserError, TypeAdapter
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import PydanticSerializationError, SchemaError
+from typing_extensions import is_typeddict
+
+from toolrt._define.annotations import local_names
+from toolrt._define.simple_types import Parameter, Schemas
+from toolrt._define.typeddicts import restate
+
+__all__ = ["class_schemas", "signature_schemas"]
+
+
+class _ClassSchema(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def encode_default(self, dft: Any) -> Any:
+        encoded = super().encode_default(dft)
+        try:
+            json.dumps(encoded, allow_nan=False, ensure_ascii=False).encode()
+        except ValueError as error:
+            # No provider would take `math.inf` or a lone surrogate, so the default goes unsaid.
+            raise PydanticSerializationError(str(error)) from error
+        return encoded
+
+
+class _SignatureSchema(_ClassSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # A title that repeats the name only costs tokens.
+
+
+def class_schemas(kind: Any) -> Schemas:
+    origin = get_origin(kind) or kind
+    if isinstance(origin, type) and (
+        issubclass(origin, BaseModel) or dataclasses.is_dataclass(origin) or is_typeddict(origin)
+    ):
+        return _generate(kind, local_names(origin), _ClassSchema)
+    raise TypeError(
+        "parameters must be a pydantic model, dataclass or TypedDict class, or a JSON Schema "
+        f"as a dict, not {kind!r}"
+    )
+
+
+def signature_schemas(parameters: Mapping[str, Parameter], names: dict[str, Any]) -> Schemas:
+    fields = {name: _annotation(parameter) for name, parameter in parameters.items()}
+    # Not a model, which would reserve names such as `schema` and those with a leading underscore.
+    arguments = typing.TypedDict("Arguments", fields)  # type: ignore[misc]
+    core, schema = _generate(arguments, names, _SignatureSchema)
+    del schema["title"]
+    return core, schema
+
+
+def _annotation(parameter: Parameter) -> Any:
+    metadata, default = list(parameter.metadata), parameter.default
+    if parameter.description:  # First, so that a `Field`'s own description overrides it.
+        metadata.insert(0, Field(description=parameter.description))
+    if default is not inspect.Parameter.empty:
+        metadata.append(default if isinstance(default, FieldInfo) else Field(default=default))
+    return Annotated[parameter.type, *metadata] if metadata else parameter.type
+
+
+def _generate(kind: Any, names: dict[str, Any], generator: type[GenerateJsonSchema]) -> Schemas:
+    try:
+        adapter = TypeAdapter(restate(kind, names, {}))
+        adapter.rebuild(_types_namespace=names)
+        schema = adapter.json_schema(schema_generator=generator)
+    except NameError as error:
+        cause = str(error).splitlines()[0]
+        raise TypeError(f"every parameter needs a type that is defined: {cause}") from error
+    except PydanticUserError as error:
+        cause = error.message.splitlines()[0].split(" Set `arbitrary_types")[0]
+        raise TypeError(
+            "every parameter needs a type that can be read from JSON; anything else can reach "
+            f"the body through functools.partial or ctx.userdata. {cause}"
+        ) from error
+    except SchemaError as error:
+        raise ValueError(f"a parameter has a wrong constraint. {error}") from error
+    if "$ref" in schema:  # A recursive model. Providers want the object itself at the top.
+        schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
+    return adapter.core_schema, schema
