@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, cast
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
+__all__ = ["bound", "debug", "error", "info", "printable", "wants_debug", "warning"]
+
 _standard = logging.getLogger("toolrt")
-_UNPRINTABLE = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
-)
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -79,8 +79,9 @@ error = partial(_write, logging.ERROR)
 
 def _host_uses_structlog() -> bool:
     # A host that has not imported structlog has not configured it, and the import is slow.
-    structlog = sys.modules.get("structlog")
-    return structlog is not None and bool(structlog.is_configured())
+    # The module is listed before it has its functions, while another thread is importing it.
+    is_configured = getattr(sys.modules.get("structlog"), "is_configured", None)
+    return is_configured is not None and bool(is_configured())
 
 
 def _escaped(fields: dict[str, Any]) -> dict[str, Any]:
