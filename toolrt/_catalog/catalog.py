@@ -10,24 +10,29 @@ from typing import TYPE_CHECKING, Any
 from toolrt import _log
 from toolrt._call import Call
 from toolrt._catalog.mount import Mount
-from toolrt._catalog.toolset import AnyTool, Toolset, collect, register
+from toolrt._catalog.toolset import AnyTool, Toolset, check_names, collect, register
 
 if TYPE_CHECKING:
     from toolrt._engine import Engine
 
+__all__ = ["Catalog", "Ready"]
+
 
 class Catalog:
-    """`calls` gives the calls in flight that may be using these tools."""
+    """What a host's tools and toolsets offer just now.
+
+    `calls` gives the calls in flight that may be using these tools.
+    """
 
     def __init__(self, engine: Engine, tools: object, calls: Callable[[], list[Call]]) -> None:
         self.tools: tuple[AnyTool, ...] = ()
         self.by_name: dict[str, AnyTool] = {}  # Under both spellings.
         self.has_sequential = False
-        self.watchers: dict[Callable[[], object], None] = {}
+        self.watchers: dict[Callable[[], object], None] = {}  # An ordered set.
         self._engine = engine
         self._calls = calls
-        self._sources: list[AnyTool | Toolset] = []
-        self._owners: dict[str, AnyTool | Toolset] = {}
+        self._sources: list[AnyTool | Toolset] = []  # As the host gave them.
+        self._owners: dict[str, AnyTool | Toolset] = {}  # The source of each name on offer.
         self._mounts: dict[int, Mount] | None = None  # By the toolset's `id`; None unless open.
         self.replace(tools)
 
@@ -38,7 +43,7 @@ class Catalog:
     def replace(self, tools: object) -> None:
         """Swap the sources. If they are wrong, it raises and nothing changes."""
         sources = collect(tools)
-        _check_names(sources)
+        check_names(sources)
         self._sources = sources
         if self._mounts is not None:
             self.open(changed=True)
@@ -69,7 +74,7 @@ class Catalog:
             if mount.error is not None:
                 raise mount.error
         if self._mounts:
-            _check_names(self._sources)
+            check_names(self._sources)
 
     def close(self) -> list[asyncio.Future[None]]:
         """Leave the toolsets, and give the teardowns that this sets off."""
@@ -121,13 +126,6 @@ class Catalog:
         except Exception as error:
             _log.error("toolset failed", error, toolset=type(source).__name__)
             return ()
-
-
-def _check_names(sources: list[AnyTool | Toolset]) -> None:
-    index: dict[str, AnyTool] = {}
-    for source in sources:
-        for tool in source.tools if isinstance(source, Toolset) else [source]:
-            register(index, tool)
 
 
 class Ready:

@@ -11,16 +11,20 @@ from toolrt._catalog.toolset import Toolset
 from toolrt._run.runner import Runner
 from toolrt._run.waiting import resolve, wait_out
 
+__all__ = ["Mount", "Mounts"]
+
 
 class Mount:
+    """One life of a toolset, in a task of its own. `previous` is a life that is still ending."""
+
     def __init__(self, toolset: Toolset, runner: Runner, previous: Mount | None) -> None:
         self.toolset = toolset
         self.users: Counter[Callable[[], None]] = Counter()  # Each is called when the tools change.
-        self.usable = False
+        self.usable = False  # From the return of `setup` until `teardown` starts.
         self.error: BaseException | None = None  # What `setup` raised.
         self.settled = runner.loop.create_future()  # `setup` has returned or raised.
-        self.gone = runner.loop.create_future()
-        self._unused = runner.loop.create_future()
+        self.gone = runner.loop.create_future()  # The task has ended.
+        self._unused = runner.loop.create_future()  # The last user has left.
         self._setting_up: asyncio.Task[object] | None = None
         self._previous = previous
         self._runner = runner

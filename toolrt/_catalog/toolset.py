@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 from toolrt._define.tool import Tool
 from toolrt._names import portable_name
 
+__all__ = ["AnyTool", "Toolset", "check_names", "collect", "register"]
+
 AnyTool: TypeAlias = Tool[Any, Any, Any]
 
 
@@ -31,14 +33,12 @@ class Toolset:
 
     def set_tools(self, tools: Iterable[AnyTool] | Mapping[str, AnyTool]) -> None:
         """Change the tools, on the event loop. Calls in flight keep their old definition."""
-        named = []
-        index: dict[str, AnyTool] = {}
-        for source in collect(tools):
-            if isinstance(source, Toolset):
-                raise TypeError("A toolset cannot hold another; give both to the runtime.")
-            register(index, source)
-            named.append(source)
-        self._tools = tuple(named)
+        sources = collect(tools)
+        named = tuple(source for source in sources if not isinstance(source, Toolset))
+        if len(named) < len(sources):
+            raise TypeError("A toolset cannot hold another; give both to the runtime.")
+        check_names(named)
+        self._tools = named
         for watcher in self._watchers:
             watcher()
 
@@ -58,6 +58,14 @@ def collect(tools: object) -> list[AnyTool | Toolset]:
     if not isinstance(tools, Iterable) or isinstance(tools, str):
         raise TypeError(f"tools must be a list, a mapping or a Toolset, not {tools!r}")
     return [item if isinstance(item, Toolset) else _named(None, item) for item in tools]
+
+
+def check_names(sources: Iterable[AnyTool | Toolset]) -> None:
+    """Raise `ValueError` if two of the tools share a name, in either spelling."""
+    index: dict[str, AnyTool] = {}
+    for source in sources:
+        for tool in source.tools if isinstance(source, Toolset) else [source]:
+            register(index, tool)
 
 
 def register(index: dict[str, AnyTool], tool: AnyTool) -> None:
