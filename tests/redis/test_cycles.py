@@ -7,6 +7,7 @@ import pytest
 
 from tests.probe import CANCELLABLE, Probe, statuses
 from toolrt import RunContext, ToolCall, tool
+from toolrt.redis import RedisCoordinator
 
 KEYED = {"duplicate_key": lambda args: args["key"], "duplicate_within": "global"}
 
@@ -215,3 +216,33 @@ async def test_a_wait_that_has_ended_is_taken_back(workers, entries, server, pre
     gave_up.set()
     y.finish(1)
     assert await statuses(*handles) == ["ok", "ok"]
+
+
+async def test_a_cycle_through_a_redelivery_within_one_worker(workers):
+    barrier = asyncio.Barrier(3)
+    hold = scripted("hold", barrier, on_duplicate="queue", **KEYED)
+    a, b = await workers(hold, scripted("plain", barrier))
+    inner = turn("", ("hold", "y"))
+    await assert_broken(
+        [
+            a.submit("plain", inner, call_id="c"),
+            a.submit("hold", {"key": "x", "then": [["plain", inner, "c"]]}),
+            b.submit("hold", turn("y", ("hold", "x"))),
+        ]
+    )
+
+
+async def test_a_claim_knows_the_claims_that_made_it(workers, monkeypatch):
+    lines, real_claim = {}, RedisCoordinator.claim
+
+    def claim(coordinator, claim):
+        lines[claim.call_id] = {ancestor.call_id for ancestor in claim.ancestors()}
+        return real_claim(coordinator, claim)
+
+    monkeypatch.setattr(RedisCoordinator, "claim", claim)
+    barrier = asyncio.Barrier(1)
+    tools = scripted("held", barrier, flags=CANCELLABLE), scripted("plain", barrier)
+    (a,) = await workers(*tools, count=1)
+    between = {"key": "", "then": [["held", {"key": ""}, "inner"]]}
+    await a.call("held", {"key": "", "then": [["plain", between, ""]]}, call_id="outer")
+    assert lines == {"outer": set(), "inner": {"outer"}}

@@ -48,4 +48,4 @@ class Remote:
 
     async def cancel(self, opener: Opener, call_id: str) -> bool:
         """Cancel the id's calls on other workers."""
-        return await self._coordinator.cancel(*opener.conversation.key, call_id)
+        return self._started and await self._coordinator.cancel(*opener.conversation.key, call_id)

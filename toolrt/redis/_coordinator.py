@@ -86,9 +86,9 @@ class RedisCoordinator:
         # Not before now, so that workers forked from one process get different ids.
         link = self._link = Link(client, self._prefix)
         tags = range(CLUSTER_SHARDS if isinstance(client, RedisCluster) else 1)
-        self._shards = [
-            Shard(link, spawn, self._prefix, tag, self._lease, self._timeout) for tag in tags
-        ]
+        self._shards = [Shard(link, self._prefix, tag, self._lease, self._timeout) for tag in tags]
+        for shard in self._shards:
+            spawn("toolrt redis", shard.pump)
         spawn("toolrt redis listener", self._listen)
 
     async def aclose(self) -> None:

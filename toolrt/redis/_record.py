@@ -118,9 +118,11 @@ class Record(ABC, Generic[M]):
         self.touch()
 
     def absorb(self, change: Change, reading: Reading, sent: float) -> None:
-        self._stale.difference_update(change.get("remove", ()))
-        for key, value in zip(self.values, reading.get("values", ()), strict=True):
-            self.values[key] = value if isinstance(value, str) else None
+        if "remove" in change:
+            self._stale.difference_update(change["remove"])
+        if "values" in reading:
+            for key, value in zip(self.values, reading["values"], strict=True):
+                self.values[key] = value if isinstance(value, str) else None
         if (errand := self._errand_sent) is not None:
             errand.reads = {key: self.values[key] for key in errand.reads}
             if self._errand is errand:
@@ -135,12 +137,7 @@ class Record(ABC, Generic[M]):
         if self.shared:  # No message says that a worker has died.
             self._due = min(self._due, sent + reading["expiry"] / 1000)
 
-        added = {}
-        for (member, entry), ticket in zip(
-            self.proposed.items(), reading.get("tickets", ()), strict=False
-        ):
-            added[member] = self.seats[member] = Entry(int(float(ticket)), *entry[1:])
-            self._serials[member.serial] = member
+        added = self._seat(reading["tickets"]) if "tickets" in reading else {}
         self.proposed = {}
         if "entries" in reading:  # After a retry, what was added may have been read too.
             entries = chain(self._read(reading["entries"]), added.values())
@@ -180,6 +177,13 @@ class Record(ABC, Generic[M]):
             firm = entry._replace(cancellable=False, committed=claim.committed)
             self.seats[member] = firm.stored()
             self._unsaved.add(member)
+
+    def _seat(self, tickets: list[str]) -> dict[M, Entry]:
+        added = {}
+        for (member, entry), ticket in zip(self.proposed.items(), tickets, strict=True):
+            added[member] = self.seats[member] = Entry(int(float(ticket)), *entry[1:])
+            self._serials[member.serial] = member
+        return added
 
     def _read(self, flat: list[str]) -> Iterable[Entry]:
         ours = self.shard.worker

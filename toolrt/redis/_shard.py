@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
-from toolrt.coordination import Spawn
+from toolrt import _log
 from toolrt.redis._batch import Batch, Change, Reading
 from toolrt.redis._lane import Lane
 from toolrt.redis._link import Link
@@ -26,23 +26,20 @@ R = TypeVar("R", bound=Record[Any])
 
 
 class Shard:
-    def __init__(
-        self, link: Link, spawn: Spawn, prefix: str, tag: int, lease: float, timeout: float
-    ) -> None:
+    def __init__(self, link: Link, prefix: str, tag: int, lease: float, timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.worker = link.worker
         self.prefix = f"{prefix}:{{{tag}}}:"
         self.lease = lease
         self.records: dict[str, Record[Any]] = {}  # Every one that is not idle.
         self._link = link
-        self._spawn = spawn
         self._own_keys = f"{self.prefix}clock", f"{self.prefix}sequence:{self.worker}"
         self._sequence = 0
         self._touched: OrderedDict[Record[Any], None] = OrderedDict()
         self._sending: list[Record[Any]] = []
-        self._idle = asyncio.Event()  # Clear from the spawning of the pump until its end.
+        self._idle = asyncio.Event()  # Clear while the pump has something to send.
         self._idle.set()
-        self._pumping = False
+        self._work: asyncio.Future[None] = self.loop.create_future()  # Wakes an idle pump.
         self._closed = False
         self._step = timeout / STEPS_TO_TIMEOUT
         self._stepper: asyncio.TimerHandle | None = None
@@ -65,7 +62,7 @@ class Shard:
         if self._idle.is_set():
             self._answered = True  # This step has begun already, so it does not count.
             self._idle.clear()
-            self._spawn("toolrt redis", self._pump)
+            self._wake()
             if self._stepper is None:
                 self._stepper = self.loop.call_later(self._step, self._take_step)
 
@@ -87,29 +84,35 @@ class Shard:
         """Stop renewing. What is left in Redis goes with the lease."""
         self._closed = True
         self._touched.clear()
+        self._idle.set()
+        self._wake()
         if self._stepper is not None:
             self._stepper.cancel()
 
-    async def _pump(self) -> None:
-        if self._pumping:
-            return
-        self._pumping = True
-        try:
-            if self.loop.get_task_factory() is not None:  # If eager, we are inside `schedule`.
-                await asyncio.sleep(0)
-            while self._touched:
-                try:
+    async def pump(self) -> None:
+        """Send whatever is touched, until the shard is closed."""
+        while not self._closed:
+            try:
+                if self._idle.is_set():
+                    self._work = self.loop.create_future()
+                    await self._work
+                while self._touched:
                     if not await self._sync() and self._failures > 1:
                         if self._link.closing:
-                            return
+                            break
                         await asyncio.sleep(self._step)
-                except asyncio.CancelledError:
-                    # `asyncio.run` cancels every task on its way out, and the drain needs this one.
-                    if self._link.closing:
-                        raise
-        finally:
-            self._pumping = False
-            self._idle.set()
+                self._idle.set()
+            except asyncio.CancelledError:
+                # `asyncio.run` cancels every task on its way out, and the drain needs this one.
+                if self._link.closing:
+                    self.close()
+                    raise
+            except Exception as error:  # No other task would take over.
+                _log.error("an answer from Redis could not be handled", error)
+
+    def _wake(self) -> None:
+        if not self._work.done():
+            self._work.set_result(None)
 
     async def _sync(self) -> bool:
         records = self._sending = self._take_touched()
@@ -185,8 +188,6 @@ class Shard:
             self._stepper = None
             return
         self._stepper = self.loop.call_later(self._step, self._take_step)
-        if not self._pumping:  # It was cancelled before it could begin.
-            self._spawn("toolrt redis", self._pump)
         if self._answered:
             self._answered = False
             return
