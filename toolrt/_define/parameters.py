@@ -1,8 +1,4 @@
-"""Compiles a tool's parameters into a schema for the model and a validator for its calls.
-
-pydantic's schema generator and jsonschema-rs are slow to import, so each is loaded by the first
-definition that needs it.
-"""
+"""Compiles a tool's parameters into a schema for the model and a validator for its calls."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,7 +9,7 @@ from pydantic_core import from_json, to_json
 from toolrt._arguments.parse import parse_object
 from toolrt._arguments.shape import Outline, Schema
 from toolrt._arguments.typed import TypedParameters
-from toolrt._define.simple_types import Parameter, simple_schemas
+from toolrt._define.pydantic_types import Parameter, class_schemas, signature_schemas
 
 __all__ = ["Parameters", "compile_parameters", "compile_signature", "copy_schema"]
 
@@ -55,12 +51,7 @@ def compile_parameters(parameters: Any) -> Parameters:
 
 def compile_signature(parameters: Mapping[str, Parameter], names: dict[str, Any]) -> Parameters:
     """`names` are the local ones that a postponed annotation may need."""
-    schemas = simple_schemas(parameters)
-    if schemas is None:
-        from toolrt._define.pydantic_types import signature_schemas
-
-        schemas = signature_schemas(parameters, names)
-    core, schema = schemas
+    core, schema = signature_schemas(parameters, names)
     closed = copy_schema({**schema, "additionalProperties": False})
     return TypedParameters(core, closed, is_signature=True)
 
@@ -78,14 +69,12 @@ def copy_schema(schema: Schema) -> Schema:
 
 
 def _from_class(kind: Any) -> Parameters:
-    from toolrt._define.pydantic_types import class_schemas
-
     core, schema = class_schemas(kind)
     return TypedParameters(core, copy_schema(schema), is_signature=False)
 
 
 def _from_raw(parameters: Mapping[str, Any]) -> Parameters:
-    from toolrt._arguments.raw import RawParameters
+    from toolrt._arguments.raw import RawParameters  # jsonschema-rs is slow to import.
 
     try:
         schema = json.loads(json.dumps(parameters, allow_nan=False, default=_as_dict))

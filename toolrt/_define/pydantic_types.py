@@ -5,19 +5,31 @@ import inspect
 import json
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_origin
 
 from pydantic import BaseModel, Field, PydanticUserError, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import PydanticSerializationError, SchemaError
+from pydantic_core import CoreSchema, PydanticSerializationError, SchemaError
 from typing_extensions import is_typeddict
 
+from toolrt._arguments.shape import Schema
 from toolrt._define.annotations import local_names
-from toolrt._define.simple_types import Parameter, Schemas
 from toolrt._define.typeddicts import restate
 
-__all__ = ["class_schemas", "signature_schemas"]
+__all__ = ["Parameter", "class_schemas", "signature_schemas"]
+
+# One for pydantic-core to validate with, and one for the model to read.
+Schemas: TypeAlias = tuple[CoreSchema, Schema]
+
+
+class Parameter(NamedTuple):
+    """One that the model fills in."""
+
+    type: Any
+    metadata: list[Any]  # What `Annotated` added to the type.
+    default: Any  # `inspect.Parameter.empty` if it is required.
+    description: str | None
 
 
 class _ClassSchema(GenerateJsonSchema):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 from toolrt._define.annotations import Scope, is_context
 from toolrt._define.callables import signature_of, unwrapped
 from toolrt._define.parameters import Parameters, compile_signature
-from toolrt._define.simple_types import Parameter
+from toolrt._define.pydantic_types import Parameter
 
 __all__ = ["Convention", "read_signature"]
 
