@@ -7,7 +7,7 @@ import pytest
 
 from tests.probe import CANCELLABLE, Probe, statuses
 from toolrt import RunContext, ToolCall, tool
-from toolrt.redis import RedisCoordinator
+from toolrt.redis import RedisCoordinator, _cycles
 
 KEYED = {"duplicate_key": lambda args: args["key"], "duplicate_within": "global"}
 
@@ -57,6 +57,20 @@ async def test_a_cycle_of_nested_calls_is_broken(workers, entries, keys, count):
     ]
     await assert_broken(handles)
     await entries("key", 0)
+
+
+async def test_a_search_that_runs_out_of_time_has_seen_the_oldest_call(
+    workers, entries, monkeypatch
+):
+    monkeypatch.setattr(_cycles, "_MAX_SEARCH", 0)
+    barrier, newer = asyncio.Barrier(3), Probe(on_duplicate="queue")
+    a, b = await workers(nesting(barrier), newer.tool)
+    cycle = [rt.submit("hold", {"key": k, "then": t}) for rt, k, t in ((a, *"xy"), (b, *"yx"))]
+    for n in range(2):
+        a.submit("job", {"n": n})
+    await entries("key", 4)
+    await barrier.wait()
+    await assert_broken(cycle)
 
 
 async def test_a_chain_of_nested_calls_is_not_taken_for_a_cycle(workers, server, prefix):

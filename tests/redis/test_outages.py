@@ -7,6 +7,7 @@ import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
 from toolrt import CancelUnknownError, control_tools, tool
+from toolrt.redis._lane import Lane
 from toolrt.redis._link import Link
 
 
@@ -279,3 +280,35 @@ async def test_withdrawing_a_retry_in_an_outage_does_not_cancel_its_original(sta
     with pytest.raises(CancelUnknownError):
         await a.cancel("c")
     assert probe.running == 1
+
+
+async def test_a_redelivery_on_a_dead_worker_keeps_nothing_alive(start, settings, cut_off, entries):
+    settings.update(lease=3, timeout=1.5)
+    probe = Probe(flags=CANCELLABLE)
+    a, b = await start(probe.tool), await start(probe.tool)
+    caller = asyncio.create_task(a.call("job", {"n": 1}, call_id="c"))
+    await probe.started(1)
+    b.submit("job", {"n": 1}, call_id="c")
+    await entries("id", 2)
+    a.submit("job", {"n": 2}, call_id="c")  # So that a reads the record.
+    await probe.started(2)
+    caller.cancel()
+    await settle()
+    assert probe.running == 2
+    cut_off(b)
+    async with asyncio.timeout(20):
+        await probe.cancelled(1)
+
+
+async def test_a_fault_in_handling_one_answer_does_not_stop_the_shard(start, monkeypatch, caplog):
+    real_react = Lane._react
+
+    def react(lane):
+        monkeypatch.undo()
+        real_react(lane)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(Lane, "_react", react)
+    rt = await start(tool(lambda: 1, name="once", on_duplicate="reject"))
+    assert [(await once_back(rt, "once")).status for _ in range(2)] == ["ok", "ok"]
+    assert "ZeroDivisionError" in caplog.text

@@ -110,6 +110,43 @@ async def test_a_record_of_another_version_fails_closed(
     assert "format version 2" in caplog.text
 
 
+@pytest.mark.skipif(CLUSTER, reason="these keys have a single server's shard")
+async def test_version_1_as_it_was_released_still_opens(start, server, prefix, settings):
+    """The names are digests, so this also holds how calls and their arguments are named."""
+    settings["lease"] = 3  # Nobody wakes the redelivery, so it reads its note on renewing.
+    worker = "7370f10e23e836c2"
+    records = {
+        "id:5f6f58ff903b45750fab274135734f31": (
+            '[2,"call","10f9b07943ff6bbbb140273bd608ebc7","",true,false]'
+        ),
+        "key:784951336c2fe260d78a5fbf23765e92": (
+            '[2,"reject","94c2ab7a4f60c448a61c9614737e9718","held",false,false]'
+        ),
+    }
+    done = (
+        '{"version":1,"call_id":"done","name":"book","content":"1A","first":true,"final":true,'
+        '"reused_from":null,"parent":null,"status":"ok","output":"1A","parts":[]}'
+    )
+    for name, entry in records.items():
+        text = f'{{"worker":"{worker}","version":1,"entry":{entry}}}'
+        server.ask("ZADD", f"{prefix}:{{0}}:{name}", -(2**50), worker, 1, text)
+    server.ask("SET", f"{prefix}:{{0}}:memo:7db1696dc541fa1bbfea98f0fd37ac25", done)
+    note = {"version": 1, "status": "ok", "results": [done.replace("done", "held")]}
+    server.ask("SET", f"{prefix}:{{0}}:{next(iter(records))}:{worker}:2", json.dumps(note))
+
+    @tool(on_duplicate="reject", duplicate_key="args", remember=60)
+    async def book(seat: str):
+        return "ran again"
+
+    async with (await start(book)).session("s", tenant="t") as session:
+        repeat = await session.call("book", {"seat": "1A"})
+        duplicate = await session.call("book", {"seat": "2B"})
+        redelivery = await session.call("book", {"seat": "2B"}, call_id="held")
+    assert (repeat.reused_from, repeat.output) == ("done", "1A")
+    assert (duplicate.status, "held" in duplicate.content) == ("rejected", True)
+    assert (redelivery.call_id, redelivery.content) == ("held", "1A")
+
+
 async def test_plain_tools_never_touch_redis(start, server):
     rt = await start(tool(lambda: 1, name="plain"))
     before = scripts_run(server)
