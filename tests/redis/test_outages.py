@@ -312,3 +312,28 @@ async def test_a_fault_in_handling_one_answer_does_not_stop_the_shard(start, mon
     rt = await start(tool(lambda: 1, name="once", on_duplicate="reject"))
     assert [(await once_back(rt, "once")).status for _ in range(2)] == ["ok", "ok"]
     assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_call_whose_admission_went_unanswered_still_acknowledges_a_cancel(
+    start, settings, entries, monkeypatch
+):
+    settings["timeout"] = 30
+    probe = Probe(flags=CANCELLABLE)
+    a, b = await start(probe.tool), await start(probe.tool)
+    real_sync, lose_the_answer = Link.sync, asyncio.Event()
+
+    async def sync(*arguments):
+        monkeypatch.undo()
+        await real_sync(*arguments)
+        await lose_the_answer.wait()
+        raise ConnectionError
+
+    monkeypatch.setattr(Link, "sync", sync)
+    handle = a.submit("job", {"n": 1}, call_id="c")
+    await entries("id", 1)
+    cancel = asyncio.create_task(b.cancel("c"))
+    await entries("id", 2)
+    handle.interrupt()
+    lose_the_answer.set()
+    assert await cancel
+    await entries("id", 0)

@@ -28,6 +28,7 @@ class Ledger(Record[Party | Canceller]):
     def __init__(self, shard: Shard, key: str) -> None:
         super().__init__(shard, key)
         self._arriving: dict[Party | Canceller, Entry] = {}  # Until they are seated and judged.
+        self._unsure: dict[Party, Entry] = {}  # Unseated, but a failed request may have added them.
         self._originals: dict[Party, Entry] = {}  # What each redelivery follows.
         self._cancellers: dict[Canceller, None] = {}
         self._ended: dict[Party, None] = {}
@@ -47,9 +48,7 @@ class Ledger(Record[Party | Canceller]):
             self.touch()
 
     def depart(self, party: Party) -> None:
-        entry = self._arriving.pop(party, None)
-        if party not in self.seats and party not in self.proposed:
-            self.withdraw(entry)  # A request that failed may have added it.
+        self._arriving.pop(party, None)
         self._originals.pop(party, None)
         self._ended[party] = None
         if party.lane is None or party.lane.shard is self.shard:  # Else once it has left that.
@@ -77,7 +76,9 @@ class Ledger(Record[Party | Canceller]):
 
     def failed(self) -> None:
         for member, entry in self.proposed.items():
-            if member not in self._arriving:
+            if isinstance(member, Party):
+                self._unsure[member] = entry
+            elif member not in self._arriving:
                 self.withdraw(entry)
         super().failed()
 
@@ -101,6 +102,11 @@ class Ledger(Record[Party | Canceller]):
             for party in {*self._leaving, *self._telling} & self.seats.keys():
                 key = self._note_key(self.seats[party])
                 batch.store(change, key, self._note(party), self.shard.lease)
+        for party in self._unsure.keys() & self._leaving:  # A cancel may have seen it.
+            entry, result = self._unsure[party], party.claim.result
+            self.withdraw(entry)
+            note = Note(None if result is None else result.status).stored()
+            batch.store(change, self._note_key(entry), note, self.shard.lease)
         for entry in chain(self._originals.values(), *(c.targets for c in self._cancellers)):
             self.values[self._note_key(entry)] = None
 
@@ -112,6 +118,7 @@ class Ledger(Record[Party | Canceller]):
         if reading.get("left", True):
             for party in self._leaving:
                 self._ended.pop(party, None)
+                self._unsure.pop(party, None)
                 seat = self.unseat(party)
                 # If it was withdrawn before it was judged, it may yet have been a redelivery.
                 if not party.original and self._ahead(party.request, seat):
@@ -119,7 +126,9 @@ class Ledger(Record[Party | Canceller]):
         else:
             self._leaving = []
         for member in added:
-            if isinstance(member, Canceller) and member.lost:
+            if isinstance(member, Party):
+                self._unsure.pop(member, None)
+            elif member.lost:
                 self.dismiss(member)
 
     def react(self, reading: Reading) -> None:
@@ -263,4 +272,5 @@ class Ledger(Record[Party | Canceller]):
         super()._forget()
         for party in [p for p in self._ended if p not in self.seats and p not in self.proposed]:
             del self._ended[party]
+            self._unsure.pop(party, None)
             party.claim.released()
