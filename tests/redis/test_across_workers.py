@@ -394,3 +394,22 @@ async def test_a_redelivery_withdrawn_at_once_does_not_say_that_it_never_started
     assert "never started" in (await other.reply()).content
     probe.finish(1)
     assert await statuses(first) == ["ok"]
+
+
+async def test_a_body_can_cancel_elsewhere_while_its_runtime_closes(workers):
+    probe, closing = Probe(flags=CANCELLABLE), asyncio.Event()
+
+    @tool
+    async def tidy(ctx: RunContext):
+        await closing.wait()
+        return await ctx.session.cancel("c")
+
+    a, b = await workers(probe.tool, tidy)
+    victim = b.submit("job", {"n": 1}, call_id="c")
+    await probe.started(1)
+    handle = a.submit("tidy")
+    closing.set()
+    await a.aclose()
+    assert (await handle.reply()).output is True
+    assert await statuses(victim) == ["cancelled"]
+    assert not await a.cancel("c")

@@ -23,7 +23,7 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
     caller = engine.runner.caller()
     lineage = set() if caller is None else caller.lineage()
     stopped, failure = False, None
-    if engine.remote is not None and engine.accepting:
+    if engine.remote is not None:
         try:
             stopped = await engine.remote.cancel(opener, call_id)
         except (NotCancellableError, CancelUnknownError) as error:
