@@ -1,15 +1,20 @@
 """The record of one call, and its lifecycle.
 
-    NEW ──admit──▶ WAITING ──grant──▶ READY ──begin──▶ RUNNING ──▶ ENDED
-                      │                 │                            ▲
-                      └─ withdrawn ─────┴─ withdrawn or reused ──────┘
+NEW      Unknown to the scheduler. A call that is refused, or answered from memory, stays here.
+WAITING  Held up by a duplicate, a sequential call, a limit or the coordinator.
+READY    It owns its slots, but its body has not begun.
+RUNNING  Its body has begun. A stop is only a request, so it stays here until the body ends.
+ENDED    It holds nothing.
 
-NEW      unknown to the scheduler. A call that is refused, or reused at once, stays here.
-WAITING  held up by a duplicate, a sequential call, a limit or the coordinator.
-READY    owns its slots, but its task has not taken a step.
-RUNNING  its body has begun. A stop is only a request; the call stays here until the body ends.
+These are all the moves. The runner makes the one to RUNNING, and the scheduler the others.
 
-The scheduler makes every move but `begin`, which the runner makes as it enters the body.
+    NEW --> WAITING: admitted
+    WAITING --> READY: nothing holds it, and it has its slots
+    READY --> RUNNING: its task enters the body
+    RUNNING --> ENDED: the body has really ended
+    WAITING --> ENDED: withdrawn, or answered by the coordinator
+    READY --> ENDED: withdrawn, or answered from memory
+
 Replying is apart from ending: a RUNNING call that has a reply is in the background.
 """
 
@@ -50,11 +55,11 @@ NEW, WAITING, READY, RUNNING, ENDED = State
 
 
 class Call:
-    """One call. Each group of fields is written by the layer that heads it."""
+    """One call. Its fields are grouped by the layer whose concern they are."""
 
     __slots__ = (  # noqa: RUF023
         "id", "name", "opener", "tool", "text", "args", "context", "parent", "parent_id",
-        "confirmed", "exempt", "lane", "memo", "limit", "finishers", "claim",
+        "confirmed", "exempt", "lane", "memo", "limit", "finishers", "remote",
         "state", "cancellable", "stop", "forced", "holds", "queued", "gate", "barrier", "stages",
         "awaited",
         "task", "scope", "timers", "on_thread", "returned", "size",
@@ -62,7 +67,7 @@ class Call:
         "waiters", "listeners",
     )  # fmt: skip
 
-    # Admission sets these three only for a call that passes its checks.
+    # These are unset at first. Admission sets the first three for every call that it admits.
     tool: Tool[Any, Any, Any]
     text: str  # The arguments as sent, which the body cannot alter.
     args: Any
@@ -82,7 +87,7 @@ class Call:
         self.lane: Key | None = None  # Calls with equal lanes are duplicates.
         self.memo: Key | None = None  # Calls with equal memos share a remembered result.
         self.finishers: list[Callable[[ToolResult], object]] | None = None  # From instruments.
-        self.claim: CallClaim | None = None  # Set while a coordinator holds keys for the call.
+        self.remote: CallClaim | None = None  # Set if a coordinator applies its policy.
 
         # Scheduler
         self.state = NEW
@@ -104,7 +109,7 @@ class Call:
         self.on_thread = False
         self.returned = False  # The body has returned, but the call has not ended yet.
 
-        # Mailbox
+        # Delivery. A result is posted to the mailbox only while nobody has a claim on it.
         self.reply: ToolResult | None = None
         self.latest: ToolResult | None = None  # The reply, until an update follows it.
         self.wanted = 1  # Deliveries of this call whose caller has not given up.
@@ -139,7 +144,7 @@ class Call:
 
     def spared(self) -> bool:
         """Nobody here wants it any more. True if a redelivery on another worker keeps it alive."""
-        return self.claim is not None and self.claim.spare()
+        return self.remote is not None and self.remote.spare()
 
     @contextmanager
     def awaiting(self, others: Iterable[Call]) -> Iterator[None]:

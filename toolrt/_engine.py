@@ -1,6 +1,10 @@
-"""Joins the parts: carries out the scheduler's orders, and hands each result on.
+"""Joins the scheduler, the runner and the delivery of results. A valid call passes through:
 
-admission ─▶ scheduler ─▶ runner ─▶ outcomes ─▶ mailbox and events
+enter      The scheduler takes it in, and it is started if nothing is in its way.
+carry_out  Otherwise the scheduler orders its start later, as it does each stop.
+end        Its body is over, so the scheduler frees what it held.
+conclude   Its final result is published. A refused call comes straight here.
+answer     That result, like each update before it, reaches a caller or the mailbox.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ from toolrt._results.result import Status, ToolResult
 from toolrt._run.outcomes import Outcomes, about
 from toolrt._run.runner import Runner
 from toolrt._schedule.memory import Memory
-from toolrt._schedule.scheduler import RUN_LATER, RUN_NOW, STOP, WITHDRAWN, Scheduler
+from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Refusal, Scheduler
 
 if TYPE_CHECKING:
     from toolrt._delivery.conversation import Conversation
@@ -49,20 +53,28 @@ class Engine:
     def calls(self) -> list[Call]:
         return [call for conversation in self.conversations.values() for call in conversation.calls]
 
-    def enter(self, call: Call, turn: Turn | None, eager: bool) -> ToolResult | None:
-        """Put a valid call in flight, or else give its refusal. See `Runner.start` for `eager`."""
+    def enter(self, call: Call, turn: Turn | None, may_be_eager: bool) -> bool:
+        """Put a valid call in flight, or else refuse it and give False."""
         opener = call.opener
         room = len(opener.conversation.calls) < opener.max_in_flight
         if self.events.swamped and self.events.is_behind(opener):
             room = False
-        ruling = self.scheduler.admit(call, turn, room)
-        if ruling is not RUN_NOW and ruling is not RUN_LATER:
-            return self.outcomes.refused_beside(call, *ruling)
+        if (refusal := self.scheduler.admit(call, turn, room)) is not None:
+            self.refuse(call, refusal)
+            return False
         opener.conversation.add(call)
         opener.busy += 1
-        if ruling is RUN_NOW:
-            self.runner.start(call, eager)
-        return None
+        if call.state is READY and not self.scheduler.orders:
+            self.runner.start(call, may_be_eager)
+        return True
+
+    def refuse(self, call: Call, refusal: Refusal) -> None:
+        verdict, other = refusal
+        # A message reveals no other conversation's ids.
+        own = other is not None and other.opener.conversation is call.opener.conversation
+        other_id = other.id if other is not None and own else None
+        committed = other is not None and other.tool._plan.cancellable
+        self.conclude(call, self.outcomes.refused(call, verdict, other_id, committed))
 
     def carry_out(self) -> None:
         """Do what the scheduler has decided. Follows every step that may have given orders."""
@@ -77,10 +89,10 @@ class Engine:
                     self.runner.stop(call)
                 elif order is WITHDRAWN:
                     self.conclude(call, self.outcomes.stopped(call, started=False))
-                elif call.state is READY:
+                elif order is START and call.state is READY:
                     # The call that it waited behind may have left the answer.
                     if (result := self.scheduler.recall(call)) is None:
-                        self.runner.start(call, eager=False)
+                        self.runner.start(call, may_be_eager=False)
                     else:
                         self.scheduler.end(call)
                         self.conclude(call, result)
@@ -100,8 +112,8 @@ class Engine:
         self.scheduler.end(call, result)
         if call.latest is not None and call.latest.final:
             _log.warning("abandoned call ended", None, status=result.status.value, **about(call))
-            if call.claim is not None:
-                call.claim.release(result)
+            if call.remote is not None:
+                call.remote.release(result)
         else:
             self.conclude(call, result)
         if self.scheduler.orders:
@@ -109,7 +121,7 @@ class Engine:
 
     def conclude(self, call: Call, result: ToolResult) -> None:
         """Publish a call's final result, refusals included."""
-        if (claim := call.claim) is not None and claim.release(result):
+        if (claim := call.remote) is not None and claim.release(result):
             return  # Other workers must hear first. The claim comes back here when they have.
         opener = call.opener
         was_in_flight = opener.conversation.remove(call)
@@ -133,8 +145,8 @@ class Engine:
             call.reply = call.latest = result
             if call.stages:
                 self.scheduler.replied(call)
-            if call.claim is not None and not result.final:
-                call.claim.replied(result)
+            if call.remote is not None and not result.final:
+                call.remote.replied(result)
         else:
             call.opener.conversation.mailbox.supersede(call, result)
         if not call.claims:

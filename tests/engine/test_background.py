@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from tests.probe import CANCELLABLE, Probe, settle, statuses
 from toolrt import CallProgress, RunContext, ToolCall, control_tools, tool
 
@@ -241,3 +243,23 @@ async def test_a_handle_hears_the_progress_of_its_own_call_alone(start):
     probe.finish(2)
     await handles[0].result()
     assert heard == ["mine"]
+
+
+async def test_a_reader_that_puts_each_batch_back_lets_other_tasks_run(start):
+    rt = await start(steps)
+    await rt.call("steps")
+    await settle()
+    other = asyncio.create_task(asyncio.Event().wait())
+    other.cancel()
+    updates = rt.updates()
+    for _ in range(3):
+        rt.put_back(await anext(updates))
+    assert other.done()
+    await updates.aclose()
+
+
+async def test_only_results_can_be_put_back(start):
+    rt = await start(steps)
+    with pytest.raises(TypeError, match="ToolResult"):
+        rt.put_back("ab")
+    assert rt.take_updates() == []

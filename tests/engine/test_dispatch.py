@@ -66,3 +66,22 @@ def test_no_body_starts_inside_submit_even_under_an_eager_task_factory(withdrawn
 
     with asyncio.Runner(loop_factory=eager_loop) as runner:
         runner.run(main())
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+async def test_an_interruption_just_after_the_spawn_loses_no_result(interruption):
+    loop = asyncio.get_running_loop()
+    usual = loop.get_task_factory()
+
+    def interrupted(loop, coroutine, *, context, **options):
+        loop.set_task_factory(usual)
+        spawned.append(loop.create_task(coroutine, context=context))
+        raise interruption
+
+    spawned = []
+    async with Runtime([tool(lambda: "ran", name="job")]) as rt:
+        loop.set_task_factory(interrupted)
+        with pytest.raises(interruption):
+            await rt.call("job")
+        await spawned[0]
+        assert [result.content for result in rt.take_updates()] == ["ran"]

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
-from toolrt import RunContext, ToolCall, Turn, tool
+from toolrt import CallFinished, RunContext, ToolCall, Turn, tool
 
 
 async def test_a_tool_s_limit_spans_sessions_and_holds_up_no_other_tool(start):
@@ -215,3 +215,53 @@ async def test_two_bodies_that_redeliver_each_other_do_not_wait_for_ever(start):
     rt = await start(ask)
     turn = [ToolCall("ask", {"me": me, "other": other}, me) for me, other in ("ab", "ba")]
     assert sorted(result.output for result in await rt.call_all(turn)) == ["ok", "rejected"]
+
+
+async def test_a_turn_starts_in_order_after_a_replacement(start):
+    route = Probe("route", flags=CANCELLABLE, on_duplicate="replace")
+    rt = await start(route.tool, route.tool.replace(name="say", on_duplicate="allow"))
+    route.finish(2, 3)
+    await rt.call_all(ToolCall(name, {"n": n}) for n, name in enumerate(["route"] * 2 + ["say"], 1))
+    assert route.starts == [2, 3]
+
+
+async def test_a_call_from_a_listener_does_not_overtake_one_that_waited(start):
+    probe = Probe(flags=CANCELLABLE, max_concurrency=2)
+    rt = await start(probe.tool)
+
+    def submit_late(event):
+        if isinstance(event, CallFinished) and event.call_id == "1":
+            rt.submit("job", {"n": 4})
+
+    rt.subscribe(submit_late)
+    async with rt.session("other") as other:
+        for n in 1, 2:
+            other.submit("job", {"n": n}, call_id=str(n))
+        rt.submit("job", {"n": 3})
+        other.interrupt()
+    await probe.started(3, 4)
+    assert probe.starts == [3, 4]
+
+
+async def test_a_body_no_longer_waits_for_a_redelivery_that_has_replied(start):
+    polling, locked = asyncio.Event(), asyncio.Event()
+
+    @tool
+    async def job(ctx: RunContext):
+        await polling.wait()
+        await ctx.update("started")
+        inner = ctx.session.submit("lock", {"poll": False})
+        locked.set()
+        return (await inner.result()).status
+
+    @tool(on_duplicate="queue")
+    async def lock(poll: bool, ctx: RunContext):
+        if poll:
+            polling.set()
+            await ctx.session.call("job", call_id="j")
+            await locked.wait()
+
+    rt = await start(job, lock)
+    handle = rt.submit("job", call_id="j")
+    await rt.call("lock", {"poll": True})
+    assert (await handle.result()).output == "ok"

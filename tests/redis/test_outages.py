@@ -337,3 +337,14 @@ async def test_a_call_whose_admission_went_unanswered_still_acknowledges_a_cance
     lose_the_answer.set()
     assert await cancel
     await entries("id", 0)
+
+
+async def test_a_coordinator_that_raises_fails_closed(workers, monkeypatch):
+    probe = Probe(on_duplicate="reject")
+    rt, _ = await workers(probe.tool)
+    with monkeypatch.context() as patch:
+        patch.setattr("toolrt.redis.RedisCoordinator.claim", lambda self, claim: 1 / 0)
+        assert (await rt.call("job", {"n": 1})).status == "overloaded"
+    probe.finish(2)
+    assert (await rt.call("job", {"n": 2})).status == "ok"
+    assert probe.starts == [2]

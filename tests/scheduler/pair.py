@@ -7,7 +7,7 @@ from tests.scheduler.model import Entry, Model
 from toolrt import Status, ToolResult
 from toolrt._call import READY, RUNNING, Call
 from toolrt._schedule.memory import Memory
-from toolrt._schedule.scheduler import RUN_NOW, START, STOP, WITHDRAWN, Scheduler
+from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Scheduler
 from toolrt._schedule.turn import Turn
 
 
@@ -37,14 +37,14 @@ class Pair:
                 continue
 
             expected = self.model.refusal(entry, confirmed)
-            verdict, holder = ruling = self.scheduler.admit(call, turn, room=True)
-            if not verdict.admits:
-                assert (verdict.value, self.entries.get(holder)) == expected
+            refusal = self.scheduler.admit(call, turn, room=True)
+            if refusal is not None:
+                assert (refusal[0].value, self.entries.get(refusal[1])) == expected
                 # Its caller may yet give up, which must change nothing.
                 assert self.scheduler.stop(call, Status.CANCELLED)
             else:
                 assert expected is None
-                if ruling is RUN_NOW:
+                if call.state is READY and not self.scheduler.orders:
                     self.orders.add((START, call))  # Whoever admits it starts it.
                 self.model.admit(entry, earlier)
                 self.entries[call], self.parents[call] = entry, parent

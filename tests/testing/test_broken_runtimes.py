@@ -214,11 +214,11 @@ def queues_in_place_of_replacing(patch):
 @caught_as(4, "'replace'.*started before")
 def starts_a_replacement_during_the_cleanup(patch):
     def admit(original, self, call, *args):
-        ruling = original(self, call, *args)
-        if call.queued and ruling[0].admits and call.tool.on_duplicate == "replace":
+        refusal = original(self, call, *args)
+        if call.queued and not refusal and call.tool.on_duplicate == "replace":
             call.queued = False
             self.lift(call)
-        return ruling
+        return refusal
 
     around(patch, Scheduler, "admit", admit)
 

@@ -1,4 +1,4 @@
-"""The checks between a call's arrival and the scheduler. A call that fails one changes nothing."""
+"""Checks a request, and puts it in flight. A call that fails a check changes nothing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from toolrt import _log
 from toolrt._admission.approval import asks_for_approval
 from toolrt._admission.ids import new_call_id
 from toolrt._admission.redelivery import redeliver
-from toolrt._admission.rules import enter_under_rules
+from toolrt._admission.rules import enter_under_rules, keys_of
 from toolrt._arguments import InvalidArguments, as_text
 from toolrt._call import RUNNING, Call
 from toolrt._request import Arguments, ToolCall
@@ -31,12 +31,12 @@ def admit(
     arguments: Arguments,
     call_id: str | None,
     turn: Turn | None,
-    eager: bool,
+    may_be_eager: bool,
 ) -> Call:
     """Give the call that answers a request, with a claim on its reply for the caller.
 
-    The call may have been refused already, or be an older one that this request redelivers.
-    Only if `eager` may its body have begun. The caller must carry out the scheduler's orders.
+    The call may have been refused already, or be an older one that this request redelivers. After
+    an eager start it may even have ended. The caller must carry out the scheduler's orders.
     """
     engine = opener.engine
     if not opener.accepting:
@@ -55,7 +55,7 @@ def admit(
     call = Call(call_id, name if tool is None else tool.name, opener, copy_context())
     if (parent := engine.runner.current.get()) is not None and parent.state is RUNNING:
         _nest(call, parent)
-        eager = False
+        may_be_eager = False
     # A redelivery is answered even if its tool has been removed since.
     if call_id in opener.conversation.by_id and not incomplete:  # noqa: SIM102
         if (original := redeliver(call, arguments, turn)) is not None:
@@ -63,7 +63,8 @@ def admit(
     if engine.settings.instruments:
         _instrument(call, tool, arguments)
 
-    answer: ToolResult | None  # For a call that will not run.
+    # The checks run the user's validators and functions, which may raise anything.
+    answer = keys = None
     try:
         if tool is None:
             answer = _unknown(call)
@@ -80,19 +81,25 @@ def admit(
             elif tool.needs_approval and not approved and asks_for_approval(tool, call.args):
                 answer = engine.outcomes.say(call, Status.NEEDS_APPROVAL, "needs_approval")
             elif plan.has_rules or engine.settings.max_concurrency:
-                answer = enter_under_rules(call, turn, eager)
-            else:
-                answer = engine.enter(call, turn, eager)
+                keys = keys_of(call)
     except InvalidArguments as error:
         faults = "\n".join(f"- {fault}" for fault in error.faults)
         answer = engine.outcomes.say(call, Status.INVALID, "invalid", faults=faults)
-    except KeyboardInterrupt:  # This is the host's own task.
+    except KeyboardInterrupt:  # It is meant for whoever is making the call.
         raise
     except BaseException as error:
         answer = engine.outcomes.raised(call, error)
 
-    if answer is not None:
-        engine.conclude(call, answer)
+    try:
+        if answer is not None:
+            engine.conclude(call, answer)
+        elif keys is None:
+            engine.enter(call, turn, may_be_eager)
+        else:
+            enter_under_rules(call, keys, turn, may_be_eager)
+    except BaseException:  # From a signal handler, say. The body may run, with nobody waiting.
+        opener.conversation.mailbox.hand_back(call)
+        raise
     return call
 
 

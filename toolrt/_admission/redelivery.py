@@ -1,6 +1,6 @@
 """A request with the id, name and arguments of a call in flight gets that call's answer."""
 
-from toolrt._call import ENDED, Call
+from toolrt._call import Call
 from toolrt._request import Arguments
 from toolrt._schedule.turn import Turn
 
@@ -13,10 +13,10 @@ def redeliver(call: Call, arguments: Arguments, turn: Turn | None) -> Call | Non
     if original is None:
         return None
     if (parent := call.parent) is not None:
-        if parent.awaited:  # A call that ends leaves only its own parent's set.
-            parent.awaited -= {other for other in parent.awaited if other.state is ENDED}
-        if not engine.scheduler.nest(original, parent):
+        if engine.scheduler.waits_for(original, parent.lineage()):
             return None  # It would deadlock, so it is judged as a new call.
+        if original.reply is None:
+            _note_wait(parent, original)
     original.wanted += 1
     original.claims += 1
     if original.opener is not opener:
@@ -25,3 +25,12 @@ def redeliver(call: Call, arguments: Arguments, turn: Turn | None) -> Call | Non
     if turn is not None and original.reply is None:
         turn.join(original)
     return original
+
+
+def _note_wait(parent: Call, original: Call) -> None:
+    """Count a body as waiting for the original until that replies, so that a cycle shows."""
+    awaited = parent.awaited = parent.awaited or set()
+    if original not in awaited:
+        awaited.add(original)
+        replied = original.next_result(parent.opener.engine.runner.loop)
+        replied.add_done_callback(lambda _: awaited.discard(original))

@@ -30,14 +30,13 @@ class CallClaim:
         call: Call,
         key: Key | None,
         memo: Key | None,
-        confirmed: bool,
         newest: dict[Key, CallClaim],
     ) -> None:
         self.tenant, self.session_id = call.opener.conversation.key
         self.call_id = call.id
         self.request = f"{portable_name(call.name)} {identity(call.text)}"
         self.policy: str = call.tool.on_duplicate
-        self.confirmed = confirmed
+        self.confirmed = call.confirmed
         self.key = key
         self.memo = memo
         self.remember = call.tool.remember
@@ -77,14 +76,14 @@ class CallClaim:
 
     def ancestors(self) -> list[CallClaim]:
         parent = self._call.parent
-        return [call.claim for call in parent.lineage() if call.claim] if parent else []
+        return [call.remote for call in parent.lineage() if call.remote] if parent else []
 
     def held_up_by(self) -> dict[Claim, bool]:
         calls = set(self._engine.scheduler.held_up_by(self._call))
         return {
-            call.claim: call.parent in calls
+            call.remote: call.parent in calls
             for call in calls
-            if call.state is WAITING and call.claim is not None and not call.claim._granted
+            if call.state is WAITING and call.remote is not None and not call.remote._granted
         }
 
     def run(self, fence: int | None) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from toolrt import _log
 from toolrt._call import Call, Key
 from toolrt._remote.claim import CallClaim
+from toolrt._run.outcomes import about
 from toolrt.coordination import Coordinator, Verdict
 
 if TYPE_CHECKING:
@@ -29,23 +31,30 @@ class Remote:
     def begin_close(self) -> None:
         """A runtime that is closing keeps no call alive for another worker's sake."""
         for call in self._engine.calls():
-            if call.claim is not None:
-                call.claim.share(False)
+            if call.remote is not None:
+                call.remote.share(False)
 
     async def aclose(self) -> None:
         if self._started:
             self._started = False
             await self._coordinator.aclose()
 
-    def claim(self, call: Call, lane: Key | None, memo: Key | None, confirmed: bool) -> None:
-        claim = call.claim = CallClaim(call, lane, memo, confirmed, self._newest)
+    def claim(self, call: Call, lane: Key | None, memo: Key | None) -> None:
+        claim = call.remote = CallClaim(call, lane, memo, self._newest)
         if claim.would_deadlock():
-            claim.unlink()
-            call.claim = None
-            self._engine.end(call, self._engine.outcomes.refused(call, Verdict.DEADLOCK))
-        else:
+            self._refuse(call, claim, Verdict.DEADLOCK)
+            return
+        try:
             claim.changed = self._coordinator.claim(claim)
+        except Exception as error:
+            _log.error("coordinator failed", error, **about(call))
+            self._refuse(call, claim, Verdict.OVERLOADED)
 
     async def cancel(self, opener: Opener, call_id: str) -> bool:
         """Cancel the id's calls on other workers."""
         return self._started and await self._coordinator.cancel(*opener.conversation.key, call_id)
+
+    def _refuse(self, call: Call, claim: CallClaim, verdict: Verdict) -> None:
+        claim.unlink()
+        call.remote = None
+        self._engine.end(call, self._engine.outcomes.refused(call, verdict))

@@ -61,7 +61,7 @@ class RunContext(Generic[UserData]):
     @property
     def fence(self) -> int | None:
         """With a coordinator, a number above that of any earlier call with this key. Else None."""
-        claim = self._call.claim
+        claim = self._call.remote
         return None if claim is None else claim.fence
 
     @property

@@ -93,13 +93,6 @@ class Outcomes:
             key = "committed"
         return self.say(call, status, key, other=other)
 
-    def refused_beside(self, call: Call, verdict: Verdict, other: Call | None) -> ToolResult:
-        """As `refused`, where the call in the way is one of this runtime's."""
-        if other is None:
-            return self.refused(call, verdict)
-        own = other.opener.conversation is call.opener.conversation
-        return self.refused(call, verdict, other.id if own else None, other.tool._plan.cancellable)
-
     def running(self, call: Call, update: ToolResult) -> ToolResult:
         """Turn what `returned` made of an update into a result that says it is not the end."""
         content = self._cut(call, self._text(call, "running", update=update.content))

@@ -1,4 +1,4 @@
-"""The only place that spawns a task or cancels a body.
+"""The only place that starts or cancels a body.
 
 Tasks live in an `asyncio.TaskGroup`, which costs far less per task than anyio's. No exception may
 reach that group, or it would cancel every other call.
@@ -118,11 +118,15 @@ class Runner:
             _log.error("service abandoned", service=task.get_name())
             task.cancel()
 
-    def start(self, call: Call, eager: bool) -> None:
-        """Spawn a READY call. Only if `eager` may its body begin before this returns."""
+    def start(self, call: Call, may_be_eager: bool) -> None:
+        """Spawn a READY call. An eager body begins, and may end, before this returns.
+
+        Only `Session.call` allows that, and not for a nested call, whose stack would grow, or under
+        a duplicate policy, which must see the same order of events on every Python.
+        """
         if self.loop.get_task_factory() is not None:  # It may be eager, so the body waits a tick.
             call.task = self._spawn(self._run(call, True), context=call.context)
-        elif eager and self._can_be_eager:
+        elif may_be_eager and self._can_be_eager:
             task = self._spawn(self._run(call, False), context=call.context, eager_start=True)
             if call.state is not ENDED:
                 call.task = task

@@ -20,12 +20,13 @@ def tick() -> Generator[None, None, None]:
 
 @types.coroutine
 def queue_behind(call: Call) -> Generator[None, None, None]:
-    """Let a call with no reply take a step or two, if its task is in the loop's queue.
+    """Tick, twice at most, while a call has no reply and its task is in the loop's queue.
 
-    A short body ends in those, and this sees it a whole turn of the loop before a future would.
+    A short body ends in those steps, and this sees it a turn of the loop before a future would.
     """
     for _ in _SHORT_BODY_STEPS:
-        if getattr(call.task, "_fut_waiter", True) is not None:  # A hint: if in doubt, it waits.
+        # `_fut_waiter` is private, so it serves only as a hint.
+        if getattr(call.task, "_fut_waiter", "unknown") is not None:
             return
         yield
         if call.reply is not None:

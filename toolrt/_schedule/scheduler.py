@@ -26,10 +26,7 @@ class Order(Enum):
 
 
 START, STOP, WITHDRAWN = Order
-
-Ruling = tuple[Verdict, Call | None]  # For a refusal, with the call in the way if there is one.
-RUN_NOW: Ruling = Verdict.RUN, None
-RUN_LATER: Ruling = Verdict.WAIT, None
+Refusal = tuple[Verdict, Call | None]  # With the call in the way, if there is one.
 
 
 class Scheduler:
@@ -45,13 +42,12 @@ class Scheduler:
         # No lane is empty, and its first call is never `queued`.
         self._lanes: dict[Key, OrderedDict[Call, None]] = {}
 
-    def admit(self, call: Call, turn: Turn | None, room: bool) -> Ruling:
+    def admit(self, call: Call, turn: Turn | None, room: bool) -> Refusal | None:
         """Take in a NEW call, or refuse it and change nothing.
 
-        Gives `RUN_NOW` for one that is READY for the caller to start, and `RUN_LATER` for one
-        that will get an order. `room` is false if the call's session is at its own limit.
+        If it is READY on return and there are no orders, it is for the caller to start.
+        `room` is false if the call's session is at its own limit.
         """
-        verdict = None
         if call.lane is not None and (holders := self._lanes.get(call.lane)) is not None:
             verdict, holder = decide(call.tool.on_duplicate, holders, call.confirmed)
             if not verdict.admits:
@@ -59,7 +55,7 @@ class Scheduler:
             call.queued = verdict is not Verdict.RUN
         if not room or self.size >= self._max_in_flight:
             return Verdict.OVERLOADED, None
-        if call.parent is not None and not self.nest(call, call.parent):
+        if call.parent is not None and not self._nest(call, call.parent):
             return Verdict.DEADLOCK, None
 
         self.size += 1
@@ -70,30 +66,17 @@ class Scheduler:
             self._barred += 1
             call.holds += 1
         if call.lane is not None:
-            if verdict is None:
-                holders = self._lanes[call.lane] = OrderedDict()
-            assert holders is not None
-            holders[call] = None
+            if (lane := self._lanes.get(call.lane)) is None:
+                lane = self._lanes[call.lane] = OrderedDict()
             if call.queued:
-                call.holds += 1
-                if verdict is Verdict.REPLACE:
-                    # Newest first, or withdrawing one would promote the next.
-                    for victim in list(holders)[-2::-1]:
-                        self.stop(victim, Status.REPLACED)
-                return RUN_LATER
-        if call.holds or not self._has_slots(call):
-            return RUN_LATER
-        call.state = READY
-        return RUN_NOW
-
-    def nest(self, call: Call, parent: Call) -> bool:
-        """Note that a body waits for a call, unless that would be a deadlock."""
-        if self.waits_for(call, parent.lineage()):
-            return False
-        if parent.awaited is None:
-            parent.awaited = set()
-        parent.awaited.add(call)
-        return True
+                self._queue(call, lane)
+                return None
+            lane[call] = None
+        if not call.holds and self._take_slots_or_queue(call):
+            call.state = READY
+            if self.orders:  # Older calls go first.
+                self.orders.append((START, call))
+        return None
 
     def recall(self, call: Call) -> ToolResult | None:
         """Give the remembered result that answers a NEW or READY call, if there is one."""
@@ -108,7 +91,7 @@ class Scheduler:
     def lift(self, call: Call) -> None:
         """Remove one of the call's holds."""
         call.holds -= 1
-        if not call.holds and call.state is WAITING and self._has_slots(call):
+        if not call.holds and call.state is WAITING and self._take_slots_or_queue(call):
             self._grant(call)
 
     def commit(self, call: Call) -> bool:
@@ -143,8 +126,8 @@ class Scheduler:
                 held.barrier = None
                 self._barred -= 1
                 self.lift(held)
-                if held.claim is not None:
-                    held.claim.unbarred()
+                if held.remote is not None:
+                    held.remote.unbarred()
 
     def end(self, call: Call, result: ToolResult | None = None) -> None:
         """Free all that an admitted call holds. Call it once, when its body has really ended."""
@@ -176,8 +159,24 @@ class Scheduler:
         """Give the call, and every call that might have to end before it can."""
         return held_up_by(call, self._lanes, self._slots, bool(self._barred))
 
-    def _has_slots(self, call: Call) -> bool:
-        """Take the call's slots, or else queue it for them."""
+    def _nest(self, call: Call, parent: Call) -> bool:
+        """Note that a body waits for its nested call, unless that would be a deadlock."""
+        if self.waits_for(call, parent.lineage()):
+            return False
+        if parent.awaited is None:
+            parent.awaited = set()
+        parent.awaited.add(call)
+        return True
+
+    def _queue(self, call: Call, lane: OrderedDict[Call, None]) -> None:
+        """Put a call behind its duplicates, and stop them if it replaces them."""
+        victims = list(lane) if call.tool.on_duplicate == "replace" else []
+        lane[call] = None
+        call.holds += 1
+        for victim in reversed(victims):  # Newest first, or withdrawing one would promote the next.
+            self.stop(victim, Status.REPLACED)
+
+    def _take_slots_or_queue(self, call: Call) -> bool:
         return (call.limit is None and self._slots.limit is None) or self._slots.acquire(call)
 
     def _grant(self, call: Call) -> None:

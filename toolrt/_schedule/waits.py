@@ -23,10 +23,10 @@ def held_up_by(
     def blockers(waiter: Call) -> Iterator[Call]:
         if waiter.state is RUNNING:
             yield from waiter.awaited or ()
-        elif waiter.state in (NEW, WAITING) and not (waiter.claim and waiter.claim.following):
+        elif waiter.state in (NEW, WAITING) and not (waiter.remote and waiter.remote.following):
             yield from slots.blockers(waiter)
-            if waiter.claim is not None:
-                yield from waiter.claim.blockers()
+            if waiter.remote is not None:
+                yield from waiter.remote.blockers()
             if waiter.barrier is not None:
                 yield from waiter.barrier.turn.ahead_of(waiter.barrier)
             if waiter.queued and waiter.lane is not None and waiter not in passed:

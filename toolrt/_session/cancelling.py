@@ -17,7 +17,7 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
         call
         for call in opener.conversation.find(call_id)
         # A redelivery of another worker's call ends when that call does.
-        if call is not besides and (call.claim is None or not call.claim.following)
+        if call is not besides and (call.remote is None or not call.remote.following)
     ]
     unstoppable = engine.cancel(calls)
     caller = engine.runner.caller()

@@ -78,7 +78,10 @@ class CallHandle:
             mailbox.hand_back(call)
 
     def watch_progress(self, listener: Callable[[CallProgress], object]) -> Callable[[], None]:
-        """As `Session.subscribe`, for the progress of this one call."""
+        """Hear this one call's progress. Gives the way to stop.
+
+        If the listener is async, the close of the session that first made the call waits for it.
+        """
         call = self._call
         if call.listeners is None:
             call.listeners = []

@@ -62,7 +62,7 @@ class Session(Generic[UserData]):
         If the awaiting task is cancelled, a CANCELLABLE call is cancelled and any other finishes;
         either way the reply goes to `take_updates()`.
         """
-        call = admit(self._opener, name, arguments, call_id, None, True)
+        call = admit(self._opener, name, arguments, call_id, turn=None, may_be_eager=True)
         try:
             if self._engine.scheduler.orders:
                 self._engine.carry_out()
@@ -95,7 +95,7 @@ class Session(Generic[UserData]):
         admitted: list[Call] = []
         try:
             for request in requests:
-                admitted.append(admit(opener, request, None, None, turn, False))
+                admitted.append(admit(opener, request, None, None, turn, may_be_eager=False))
             self._engine.carry_out()
             pending = [call for call in admitted if call.reply is None]
             # The last tends to end last, so waiting for it first saves wake-ups.
@@ -121,7 +121,7 @@ class Session(Generic[UserData]):
         Calls submitted with one `Turn()` keep to `sequential` and are each other's duplicates,
         as if they were one `call_all`, even if one ends before the next arrives.
         """
-        call = admit(self._opener, name, arguments, call_id, turn, False)
+        call = admit(self._opener, name, arguments, call_id, turn, may_be_eager=False)
         self._opener.conversation.mailbox.hand_back(call)
         self._engine.carry_out()
         return CallHandle(call)
@@ -168,13 +168,17 @@ class Session(Generic[UserData]):
 
     def put_back(self, updates: Iterable[ToolResult]) -> None:
         """Return what `take_updates()` gave, but the history has lost. It goes first, in order."""
-        self._opener.conversation.mailbox.put_back(list(updates))
+        results = list(updates)
+        if not all(isinstance(result, ToolResult) for result in results):
+            raise TypeError("put_back takes a list of ToolResult objects.")
+        self._opener.conversation.mailbox.put_back(results)
 
     async def updates(self) -> AsyncIterator[list[ToolResult]]:
         """Give each batch of `take_updates()` as it comes, until the session has closed."""
         while True:
             if batch := self.take_updates():
                 yield batch
+                await tick()  # Or a reader that puts each batch back would stop the loop.
             elif self._opener in self._engine.openers:
                 await self._opener.conversation.mailbox.wait()
             else:
