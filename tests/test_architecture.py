@@ -95,7 +95,7 @@ def test_the_export_list_is_all_that_is_public():
 
 
 @pytest.mark.parametrize(
-    "package", ["", "providers", "testing", "mcp", "redis", "coordination", "otel"]
+    "package", ["", "providers", "testing", "mcp", "redis", "coordination", "otel", "bridges"]
 )
 def test_the_reference_has_every_export(package):
     module = __import__(f"toolrt.{package}".rstrip("."), fromlist=["__all__"])
