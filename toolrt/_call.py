@@ -82,7 +82,8 @@ class Call:
         self.parent: Call | None = None  # The call whose body made this one, until this one ends.
         self.parent_id: str | None = None  # Set only within one conversation.
         self.confirmed = False  # It came with `confirm_duplicate: true`.
-        self.limit: int | None = None  # How many bodies of this tool may run at once.
+        # How many bodies of its tool may run at once. Zero if it needs no slot of any kind.
+        self.limit: float = 0
         self.exempt = False  # It takes no runtime-wide slot.
         self.lane: Key | None = None  # Calls with equal lanes are duplicates.
         self.memo: Key | None = None  # Calls with equal memos share a remembered result.

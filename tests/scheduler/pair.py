@@ -1,5 +1,6 @@
 """Drives the scheduler and the model through the same steps, and compares them after each."""
 
+import math
 from contextvars import Context
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ class Pair:
     def __init__(self, max_in_flight=100, max_concurrency=None):
         self.scheduler = Scheduler(max_in_flight, max_concurrency, Memory(float, 100, 1))
         self.model = Model(max_in_flight, max_concurrency)
+        self.no_limit = math.inf if max_concurrency else 0
         self.entries = {}  # Every admitted call, and its twin.
         self.parents = {}
         self.orders = set()
@@ -31,7 +33,8 @@ class Pair:
             call.tool = SimpleNamespace(**vars(entry), on_duplicate=entry.policy)
             call.lane = None if entry.policy == "allow" else ((), entry.name, entry.key)
             call.memo = ((), entry.name, args) if entry.remember else None
-            call.cancellable, call.limit, call.parent = entry.cancellable, entry.limit, parent
+            call.cancellable, call.parent = entry.cancellable, parent
+            call.limit = entry.limit or self.no_limit
             call.exempt, call.size, call.confirmed = entry.nested, 0, confirmed
             if self.recall(call, entry):
                 continue

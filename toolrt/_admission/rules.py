@@ -1,5 +1,6 @@
 """What can hold a valid call up or answer for it: limits, duplicates, memory, other workers."""
 
+import math
 from typing import TypeAlias
 
 from toolrt._call import Call, Key
@@ -34,9 +35,11 @@ def enter_under_rules(call: Call, keys: Keys, turn: Turn | None, may_be_eager: b
     tool, engine = call.tool, call.opener.engine
     plan, settings = tool._plan, engine.settings
     call.cancellable = plan.cancellable
-    call.limit = tool.max_concurrency or (None if plan.is_async else settings.max_threads)
-    if settings.max_concurrency and getattr(tool.execute, "manages_calls", False):
-        call.exempt = True  # Or it would wait behind the very call that it is to cancel.
+    call.limit = tool.max_concurrency or (0 if plan.is_async else settings.max_threads)
+    if settings.max_concurrency:
+        call.limit = call.limit or math.inf
+        if getattr(tool.execute, "manages_calls", False):
+            call.exempt = True  # Or it would wait behind the very call that it is to cancel.
 
     lane, memo = keys
     remote = engine.remote if lane or memo or plan.cancellable else None

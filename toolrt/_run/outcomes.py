@@ -7,6 +7,7 @@ from toolrt import _log
 from toolrt._call import Call
 from toolrt._errors import ToolError
 from toolrt._results.content import render
+from toolrt._results.media import Media
 from toolrt._results.messages import Messages
 from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.policy import Verdict
@@ -38,11 +39,14 @@ class Outcomes:
         return ToolResult(call.id, call.name, status, self._text(call, key, **fields))
 
     def returned(self, call: Call, output: Any) -> ToolResult:
+        content = output
+        parts: tuple[Media, ...] = ()
         try:
-            content, parts = (output, ()) if type(output) is str else render(output, self.messages)
+            if type(output) is not str:
+                content, parts = render(output, self.messages)
         except BaseException as error:
             _log.error("result cannot be serialised", error, **about(call))
-            content, parts = self._text(call, "unserializable"), ()
+            content = self._text(call, "unserializable")
         call.size = size = len(content)
         if size > self._max_chars:
             content = self._cut(call, content)

@@ -72,7 +72,7 @@ class Scheduler:
                 self._queue(call, lane)
                 return None
             lane[call] = None
-        if not call.holds and self._take_slots_or_queue(call):
+        if not call.holds and (not call.limit or self._slots.acquire(call)):
             call.state = READY
             if self.orders:  # Older calls go first.
                 self.orders.append((START, call))
@@ -91,7 +91,9 @@ class Scheduler:
     def lift(self, call: Call) -> None:
         """Remove one of the call's holds."""
         call.holds -= 1
-        if not call.holds and call.state is WAITING and self._take_slots_or_queue(call):
+        if call.holds or call.state is not WAITING:
+            return
+        if not call.limit or self._slots.acquire(call):
             self._grant(call)
 
     def commit(self, call: Call) -> bool:
@@ -175,9 +177,6 @@ class Scheduler:
         call.holds += 1
         for victim in reversed(victims):  # Newest first, or withdrawing one would promote the next.
             self.stop(victim, Status.REPLACED)
-
-    def _take_slots_or_queue(self, call: Call) -> bool:
-        return (call.limit is None and self._slots.limit is None) or self._slots.acquire(call)
 
     def _grant(self, call: Call) -> None:
         call.state = READY

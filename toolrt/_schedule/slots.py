@@ -6,6 +6,7 @@ call holds nothing that a nested call might need. The oldest call that can run g
 
 import heapq
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -25,7 +26,7 @@ class Gate:
         self.offered = False  # It has an entry in `Slots._offers`.
 
     def fits(self, call: Call) -> bool:
-        return call.limit is None or len(self.holders) < call.limit
+        return len(self.holders) < call.limit
 
     def head(self, queue: OrderedDict[Call, int]) -> tuple[int, Call] | None:
         """Give the first in a queue, with its ticket, if the tool has room for it."""
@@ -38,7 +39,7 @@ class Slots:
     """After every step, no call at the head of a queue could run."""
 
     def __init__(self, limit: int | None) -> None:
-        self.limit = limit
+        self._limit = limit
         self._holders: set[Call] = set()  # Of runtime-wide slots.
         self._gates: dict[str, Gate] = {}
         self._tickets = itertools.count()
@@ -48,7 +49,7 @@ class Slots:
 
     @property
     def full(self) -> bool:
-        return self.limit is not None and len(self._holders) >= self.limit
+        return self._limit is not None and len(self._holders) >= self._limit
 
     def acquire(self, call: Call) -> bool:
         """Give the call its slots, or else queue it and return False."""
@@ -83,7 +84,7 @@ class Slots:
 
     def blockers(self, call: Call) -> Iterator[Call]:
         """The calls whose slots this one has to wait for."""
-        gate = self._gates.get(_gate_name(call))
+        gate = self._gates.get(_gate_name(call)) if call.limit else None
         if gate is not None and not gate.fits(call):
             yield from gate.holders
         if not call.exempt and self.full:
@@ -125,4 +126,4 @@ class Slots:
 
 def _gate_name(call: Call) -> str:
     """Calls with no limit of their own share a gate, so they never count against a namesake's."""
-    return "" if call.limit is None else call.name
+    return "" if call.limit == math.inf else call.name
