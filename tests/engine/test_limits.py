@@ -1,6 +1,7 @@
 """Concurrency limits, overload, sequential tools and nested calls."""
 
 import asyncio
+from contextvars import ContextVar
 
 import pytest
 
@@ -265,3 +266,33 @@ async def test_a_body_no_longer_waits_for_a_redelivery_that_has_replied(start):
     handle = rt.submit("job", call_id="j")
     await rt.call("lock", {"poll": True})
     assert (await handle.result()).output == "ok"
+
+
+async def test_a_nested_call_does_not_count_against_a_namesake_s_limit(start):
+    async def outer():
+        async with rt.session("inner", tools=[tool(inner, name="job")]) as session:
+            return (await session.call("job")).content
+
+    async def inner():
+        return "ran"
+
+    rt = await start(tool(outer, name="job", max_concurrency=1))
+    assert (await rt.call("job")).content == "ran"
+
+
+@pytest.mark.parametrize(
+    "factory", [None, lambda loop, coro, **options: asyncio.Task(coro, loop=loop, **options)]
+)
+async def test_a_call_that_waited_keeps_its_submitter_s_context(start, factory):
+    who = ContextVar("who")
+
+    async def job():
+        return who.get()
+
+    rt = await start(tool(job, max_concurrency=1))
+    asyncio.get_running_loop().set_task_factory(factory)
+    handles = []
+    for name in "first", "second":
+        who.set(name)
+        handles.append(rt.submit("job"))
+    assert [(await handle.result()).content for handle in handles] == ["first", "second"]
