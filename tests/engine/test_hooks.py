@@ -289,3 +289,14 @@ async def test_a_flood_of_progress_is_thinned_and_overloads_nobody(start, monkey
     assert [(await rt.call("chatty")).status for _ in range(2)] == ["ok", "ok"]
     await rt.aclose()
     assert heard == [None, 0, 1, 99, None, None, 99, None]
+
+
+async def test_middleware_does_not_send_an_async_body_to_a_thread(start, monkeypatch):
+    async def passing(ctx, args, run):
+        return await run(args)
+
+    monkeypatch.setattr("anyio.to_thread.run_sync", None)
+    probe = Probe()
+    probe.finish(1)
+    rt = await start(probe.tool, middleware=[passing])
+    assert (await rt.call("job", {"n": 1})).content == "done 1"
