@@ -22,6 +22,7 @@ Word = enum.Enum("Word", {"A": "a", "ONE": "1"})
 Number = enum.Enum("Number", {"ZERO": 0, "ONE": 1})
 Level = enum.IntEnum("Level", {"ZERO": 0, "ONE": 1})
 Ratio = enum.Enum("Ratio", {"HALF": 1.5, "ONE": 1.0}, type=float)
+Bound = enum.Enum("Bound", {"ONE": 1.0, "NONE": float("inf")})
 Answer = enum.Enum("Answer", {"YES": True, "NONE": None})
 
 TYPES = [
@@ -29,7 +30,7 @@ TYPES = [
     Literal["a", "1"], Literal[0, 1], Literal[True], Literal["a", 1, None], list[int], int | None,
     list[str] | None, Annotated[int, Field(gt=0)], Annotated[float, Field(strict=True)],
     Annotated[dt.date, Field(strict=True)], Annotated[str, Field(coerce_numbers_to_str=True)],
-    Annotated[float, Field(allow_inf_nan=True)], list[OnErrorOmit[int]],
+    Annotated[float, Field(allow_inf_nan=True)], list[OnErrorOmit[int]], Bound,
 ]  # fmt: skip
 VALUES = [
     "0", "1", "-0", "1.0", "1.5", "1e3", "1e20", "1e999", "-1e999", "NaN", "9007199254740993",
@@ -158,3 +159,14 @@ async def test_two_parameters_that_read_one_key_do_not_hide_its_repeat():
         pass
 
     assert "Sent twice" in (await refused(tool(body), '{"range":[1,2],"range":[3,4]}'))[0]
+
+
+async def test_a_default_factory_runs_once_for_valid_arguments():
+    serials = itertools.count(1)
+
+    class Order(BaseModel):
+        number: int = Field(default_factory=lambda: next(serials))
+        at: Annotated[dt.time, Field(strict=True)]
+
+    order = await accepted(tool(name="subject", parameters=Order, execute=echo), {"at": "12:30"})
+    assert order.number == 1

@@ -6,6 +6,7 @@ bound the depth and rule out numbers that are not finite. If every colon in the 
 key that they declare, then no key was repeated and no value went unchecked.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
@@ -60,7 +61,8 @@ def with_records_shortcut(
 
 
 def is_scalar(node: Any) -> bool:
-    return node["type"] in _SCALARS and not _is_special(node)
+    infinite = any(member.value in (math.inf, -math.inf) for member in node.get("members", ()))
+    return node["type"] in _SCALARS and not infinite and not _is_special(node)
 
 
 def is_plain_field(field: Any) -> bool:
@@ -120,6 +122,8 @@ class _Counters:
             if not is_plain_field(field):
                 raise _NotPlain
             schema = field["schema"]
+            if schema.get("default_factory", list) not in (list, dict):  # It would run twice.
+                raise _NotPlain
             has_default = schema["type"] == "default"
             below = self.of(schema["schema"] if has_default else schema)
             is_required = field.get("required", field["type"] != "typed-dict-field")
