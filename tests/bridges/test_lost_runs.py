@@ -1,21 +1,36 @@
 """A run that is cancelled, or fails, must not take results with it."""
 
 import asyncio
+from contextlib import aclosing, suppress
+from dataclasses import replace
 
 import pytest
-from agents import Runner, function_tool
+from agents import Runner, UserError, function_tool
+from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware, before_model
+from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 from langchain_core.tools import tool as langchain_tool
-from pydantic_ai import ModelRequest
+from langgraph.errors import GraphRecursionError
+from langgraph.prebuilt import ToolNode
+from pydantic_ai import ModelMessagesTypeAdapter, ModelRequest
 
 from tests.bridges.hosts import call
-from tests.bridges.hosts.langchain import LangChain, StatelessLangChain
+from tests.bridges.hosts.langchain import (
+    HELLO,
+    THREAD,
+    LangChain,
+    LangGraph,
+    ScriptedChat,
+    StatelessLangChain,
+)
 from tests.bridges.hosts.livekit import LiveKit
 from tests.bridges.hosts.openai_agents import CONFIG, OpenAIAgents, PlainOpenAIAgents
 from tests.bridges.hosts.pipecat import Pipecat
 from tests.bridges.hosts.pydantic_ai import PydanticAI, ResumingPydanticAI
 from tests.bridges.tools import Gate, finishing, settle, snap
+from toolrt import ToolFlag
 from toolrt.bridges import keep_results
+from toolrt.bridges.langchain import SessionMiddleware
 
 WITH_RUNS = [
     OpenAIAgents,
@@ -266,3 +281,156 @@ async def test_a_cancelled_stream_keeps_its_replies(serve, stalls_in):
         put_back()
     host.script.clear()
     await assert_heard_once(host, "book got seat 1")
+
+
+@with_runs
+@pytest.mark.parametrize("ends_in", ["failure", "cancel"])
+async def test_a_shared_runtime_keeps_a_lost_reply_from_other_users(start, host_type, ends_in):
+    pay = Gate("pay", flags=ToolFlag.CANCELLABLE)
+    runtime = await start(Gate(is_open=True).tool, pay.tool)
+    alice, bob = host_type(runtime), host_type(runtime)
+    if ends_in == "failure":
+        alice.script += [call("book", seat=111)], fail
+        with pytest.raises(ConnectionError), keep_results(runtime):
+            await alice.run()
+    else:
+        await alice.begin(call("book", seat=111), call("pay", "b"))
+        await pay.started.wait()
+        await settle()
+        await alice.interrupt()
+    bob.script.append([call("book", seat=2)])
+    await bob.run()
+    assert "seat 111" not in bob.requests[-1].text
+    assert "c1" not in [result.call_id for result in runtime.take_updates()]
+
+
+@pytest.mark.parametrize("host_type", [PydanticAI], indirect=True)
+@pytest.mark.parametrize("error", [GeneratorExit, ConnectionError])
+async def test_an_exception_after_a_streams_end_repeats_nothing(serve, error):
+    host = await serve(Gate(is_open=True).tool)
+    host.script += [call("book", seat=1)], [call("book", seat=2)]
+
+    async def stream():
+        async with host.agent.run_stream("Hello") as run:
+            await run.get_output()
+            host.history = ModelMessagesTypeAdapter.validate_json(run.all_messages_json())
+            yield
+
+    async with aclosing(stream()) as events:
+        await anext(events)
+        with pytest.raises(error):
+            await events.athrow(error())
+    await assert_heard_once(host, "book got seat 1", "book got seat 2")
+
+
+@pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
+@pytest.mark.parametrize("failures", [1, 2])  # After two, the middleware answers for the model.
+async def test_a_handled_failure_repeats_nothing_when_ids_are_reused(serve, failures):
+    retry = ModelRetryMiddleware(initial_delay=0, jitter=False, max_retries=1)
+    host = await serve(Gate(is_open=True).tool, middleware=[retry])
+    host.script += [call("book", seat=1)], [call("book", seat=2)], *[fail] * failures
+    await host.run()
+    await assert_heard_once(host, "book got seat 1", "book got seat 2")
+
+
+@pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
+async def test_a_retry_does_not_bring_back_what_the_run_has_trimmed(serve):
+    @before_model
+    async def trim(state, runtime):
+        return {"messages": [RemoveMessage(message.id) for message in state["messages"][1:-2]]}
+
+    retry = ModelRetryMiddleware(initial_delay=0, jitter=False)
+    host = await serve(Gate(is_open=True).tool, middleware=[trim, retry])
+    host.script += [call("book", "a", seat=1)], [call("book", "b", seat=2)], fail
+    await host.run()
+    assert "seat 1" not in (await host.chat()).text
+
+
+@pytest.mark.parametrize("host_type", [LangChain], indirect=True)
+async def test_an_apology_after_a_failure_repeats_nothing(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.script += [call("book")], fail
+    with pytest.raises(ConnectionError):
+        await host.run()
+    await host.graph.aupdate_state(THREAD, {"messages": [AIMessage("Sorry.")]}, as_node="model")
+    await assert_heard_once(host, "book got seat 1")
+
+
+@pytest.mark.parametrize("host_type", [PlainOpenAIAgents], indirect=True)
+@pytest.mark.parametrize("on_copy", [False, True])
+async def test_an_openai_tools_timeout_is_not_the_runs_end(serve, on_copy):
+    pay = Gate("pay")
+    host = await serve(Gate(is_open=True).tool, pay.tool)
+    if on_copy:
+        host.agent.tools[1] = replace(host.agent.tools[1])
+    host.agent.tools[1].timeout_seconds = 0.05
+    finished = finishing(host.session, "c")
+    host.script += [call("book", "a")], [call("book", "b"), call("pay", "c")]
+    await host.run()
+    pay.open.set()
+    await finished.wait()
+    assert [result.call_id for result in host.session.take_updates()] == ["c"]
+
+
+@pytest.mark.parametrize("host_type", [LangGraph], indirect=True)
+async def test_a_timeout_in_a_tool_node_leaves_earlier_turns_alone(serve, monkeypatch):
+    async def impatient(request, handler):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.05 if request.tool_call["name"] == "pay" else None):
+                return await handler(request)
+        return ToolMessage("Too slow.", tool_call_id=request.tool_call["id"])
+
+    monkeypatch.setattr(
+        "tests.bridges.hosts.langchain.ToolNode",
+        lambda tools, **_: ToolNode(tools, awrap_tool_call=impatient),
+    )
+    host = await serve(Gate(is_open=True).tool, Gate("pay").tool)
+    host.script += [call("book", "a")], [call("pay", "b")]
+    await host.run()
+    assert host.requests[-1].outputs["b"].text == "Too slow."
+    assert host.session.take_updates() == []
+
+
+@pytest.mark.parametrize("host_type", [PydanticAI], indirect=True)
+async def test_keep_results_covers_a_break_out_of_iter(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    host.script.append([call("book")])
+    with keep_results(host.session) as put_back:
+        async with host.agent.iter("Hello") as run:
+            async for _ in run:
+                if book.finished:
+                    break
+        put_back()
+    await assert_heard_once(host, "book got seat 1")
+
+
+@pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
+async def test_keep_results_covers_the_recursion_limit(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.script.append([call("book")])
+    with pytest.raises(GraphRecursionError), keep_results(host.session):
+        await host.graph.ainvoke(HELLO, {"recursion_limit": 3})
+    await assert_heard_once(host, "book got seat 1")
+
+
+@pytest.mark.parametrize("host_type", [OpenAIAgents], indirect=True)
+async def test_keep_results_covers_a_sub_agent_whose_error_is_raised(serve):
+    host = await serve(Gate(is_open=True).tool)
+    inner = OpenAIAgents(host.session)
+    host.agent.tools.append(inner.agent.as_tool("sub", "Ask.", failure_error_function=None))
+    host.script.append([call("sub", "a", input="Hello")])
+    inner.script += [call("book", "b")], fail
+    with pytest.raises(UserError):
+        await host.run()
+    await assert_heard_once(host, "book got seat 1")
+
+
+@pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
+async def test_listed_first_the_middleware_sees_no_handled_failure(serve):
+    host = await serve(Gate(is_open=True).tool)
+    middleware = [SessionMiddleware(host.session), ModelRetryMiddleware(max_retries=0)]
+    host.graph = create_agent(ScriptedChat(host=host), middleware=middleware)
+    host.script += [call("book")], fail
+    await host.run()
+    assert host.session.take_updates() == []

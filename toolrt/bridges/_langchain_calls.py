@@ -20,6 +20,7 @@ class GraphCalls:
     def __init__(self, session: Session[Any]) -> None:
         self.session = session
         self._runs = Recent[Received]()  # By `Runtime.control`, of which each run has its own.
+        self._steps = Recent[Received]()  # By that and checkpoint.
         self._turns = Recent[Turn]()  # By checkpoint and message.
         # Arguments and handle, by node run, call id and name. None marks a body that has paused
         # the graph: it has to run again, or the answers to its interrupts would go to other calls.
@@ -41,7 +42,7 @@ class GraphCalls:
         key = node, call.call_id or "", call.name
         earlier = self._handles.get(key)
         if earlier is not None and earlier[0] == call.arguments:
-            result = await self._reply(earlier[1], call.name, graph)
+            result = await self._reply(earlier[1], call.name, message, graph)
             if isinstance(result.exception, GraphBubbleUp):
                 self._handles[key] = None
             elif result.status not in (Status.CANCELLED, Status.OVERLOADED):
@@ -50,7 +51,7 @@ class GraphCalls:
         handle = self.session.submit(call, turn=None if has_paused else self._turn(message, graph))
         if call.call_id and not has_paused:
             self._handles[key] = call.arguments, handle
-        return await self._reply(handle, call.name, graph)
+        return await self._reply(handle, call.name, message, graph)
 
     def _turn(self, message: AIMessage | None, graph: Runtime[Any]) -> Turn | None:
         if message is None:
@@ -60,13 +61,19 @@ class GraphCalls:
         key = step and step.checkpoint_id, message.id or id(message)
         return self._turns.setdefault(key, Turn())
 
-    async def _reply(self, handle: CallHandle, name: str, graph: Runtime[Any]) -> ToolResult:
+    async def _reply(
+        self, handle: CallHandle, name: str, message: AIMessage | None, graph: Runtime[Any]
+    ) -> ToolResult:
         def report(event: CallProgress) -> None:
             header = {"type": "tool_progress", "tool_call_id": event.call_id, "name": name}
             progress = {"message": event.message, "done": event.done, "total": event.total}
             graph.stream_writer(header | progress)
 
-        return await self.received(graph).reply(handle, report)
+        # A cancel may be one tool's timeout, so it puts back no more than this step's results.
+        received = Received(self.session, self.received(graph))
+        if step := graph.execution_info:
+            received = self._steps.setdefault((graph.control, step.checkpoint_id), received)
+        return await received.reply(handle, report, message and message.id)
 
 
 def node_run() -> str | None:

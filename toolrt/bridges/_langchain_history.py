@@ -1,6 +1,7 @@
 """What the bridge needs to know from a LangChain history."""
 
 from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 from toolrt import ToolResult
 from toolrt._extras import requires_extra
@@ -41,23 +42,32 @@ def with_answers(messages: Sequence[AnyMessage], names: Container[str]) -> list[
     return backwards[::-1]
 
 
-def is_heard(result: ToolResult, messages: Sequence[AnyMessage]) -> bool:
-    """Whether a failed run has put this result back, and its messages were kept all the same.
+class Messages(NamedTuple):
+    """A `History` that names a message by the id that LangGraph gives it."""
 
-    Providers reuse ids, so the search ends at the call, or at the last answer to the user.
-    """
-    [update] = convert_to_messages(openai_chat.render([result], calls=[]))
-    for message in reversed(messages):
-        if isinstance(message, AIMessage):
-            ids = [call["id"] for call in message.tool_calls]
-            if not ids or result.call_id in ids:
-                return False
-        elif isinstance(message, ToolMessage):
-            if message.tool_call_id == result.call_id and message.text == text_of(result):
-                return True
-        elif update.text in message.text:
-            return True
-    return False
+    messages: Sequence[AnyMessage]
+
+    def call_ids(self) -> set[str | None]:
+        return call_ids(self.messages)
+
+    def last_response(self) -> object:
+        return next((m.id for m in reversed(self.messages) if isinstance(m, AIMessage)), None)
+
+    def holds(self, result: ToolResult, after: object) -> bool:
+        [update] = convert_to_messages(openai_chat.render([result], calls=[]))
+        is_found = False
+        for message in reversed(self.messages):
+            if isinstance(message, AIMessage):
+                if message.id == after:
+                    return is_found
+            elif isinstance(message, ToolMessage):
+                is_found |= (message.tool_call_id, message.text) == (
+                    result.call_id,
+                    text_of(result),
+                )
+            else:
+                is_found |= update.text in message.text
+        return is_found and after is None
 
 
 def turn_of(call_id: str | None, state: object) -> AIMessage | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from toolrt import ToolResult, portable_name
 from toolrt._extras import requires_extra
@@ -51,28 +52,29 @@ def content_of(result: ToolResult) -> str | list[str | BinaryContent]:
     return [text_of(result), *media]
 
 
-def call_ids(messages: Sequence[ModelMessage]) -> set[str]:
-    turns = (message for message in messages if message.kind == "response")
-    return {call.tool_call_id for turn in turns for call in turn.tool_calls}
+class Messages(NamedTuple):
+    """A `History` that names a response by its time, because not every one has an id."""
 
+    messages: Sequence[ModelMessage]
 
-def is_heard(result: ToolResult, messages: Sequence[ModelMessage]) -> bool:
-    """Whether a failed run has put this result back, and the host has kept that run's messages.
+    def call_ids(self) -> set[str]:
+        turns = (message for message in self.messages if message.kind == "response")
+        return {call.tool_call_id for turn in turns for call in turn.tool_calls}
 
-    Providers reuse ids, so the search ends at the call, or at the last answer to the user.
-    """
-    answer = result.call_id, content_of(result)
-    for message in reversed(messages):
-        if message.kind == "response" and message.state == "complete" and not message.tool_calls:
-            return False
-        for part in message.parts:
-            if isinstance(part, ToolCallPart) and part.tool_call_id == result.call_id:
-                return False
-            if isinstance(part, ToolReturnPart) and (part.tool_call_id, part.content) == answer:
-                return True
-            if isinstance(part, UpdatePart) and (part.call_id, part.content) == answer:
-                return True
-    return False
+    def last_response(self) -> object:
+        return next((m.timestamp for m in reversed(self.messages) if m.kind == "response"), None)
+
+    def holds(self, result: ToolResult, after: object) -> bool:
+        answer, is_found = (result.call_id, content_of(result)), False
+        for message in reversed(self.messages):
+            if message.kind == "response" and message.timestamp == after:
+                return is_found
+            for part in message.parts:
+                if isinstance(part, ToolReturnPart):
+                    is_found |= (part.tool_call_id, part.content) == answer
+                elif isinstance(part, UpdatePart):
+                    is_found |= (part.call_id, part.content) == answer
+        return is_found and after is None
 
 
 def was_cut_off(call_id: str | None, messages: Sequence[ModelMessage]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from toolrt import Session
 from toolrt._extras import requires_extra
 from toolrt.bridges._langchain_calls import GraphCalls
-from toolrt.bridges._langchain_history import call_ids, is_heard, with_answers
+from toolrt.bridges._langchain_history import Messages, call_ids, with_answers
 from toolrt.bridges._langchain_tool import SessionTool, convert
 from toolrt.bridges._mirror import Mirror
 from toolrt.bridges._received import Received
@@ -42,7 +42,8 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
     """Gives `create_agent` the tools that a session offers at each turn.
 
     Before each request to the model, it moves `session.take_updates()` into the history. If a
-    request or a tool fails or is cancelled, every result that the run was given goes back there.
+    request or a tool fails or is cancelled, every result that the run was given goes back there,
+    unless the session is a runtime.
     """
 
     def __init__(self, session: Session[Any]) -> None:
@@ -55,9 +56,7 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
     async def abefore_model(
         self, state: AgentState[Any], runtime: Runtime[Any]
     ) -> dict[str, Any] | None:
-        messages = state["messages"]
-        taken = self._calls.received(runtime).take_updates(lambda: call_ids(messages))
-        updates = [result for result in taken if not is_heard(result, messages)]
+        updates = self._calls.received(runtime).take_updates(Messages(state["messages"]))
         return {"messages": openai_chat.render(updates, calls=[])} if updates else None
 
     async def awrap_model_call(
@@ -66,8 +65,8 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
         # A retry or a resume comes straight here, with the results that the failure put back.
-        received, history = self._calls.received(request.runtime), request.state["messages"]
-        received.take_updates(lambda: call_ids(history), lambda result: is_heard(result, history))
+        received = self._calls.received(request.runtime)
+        received.reclaim(Messages(request.state["messages"]))
 
         ours = self._mirror.tools()
         self._offered = {tool.name: tool for tool in ours}

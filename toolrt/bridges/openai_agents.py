@@ -64,7 +64,7 @@ class _Step(NamedTuple):
     """Where a run is now."""
 
     usage: Usage  # A run has no id, but shares this with its calls. Held so that its `id` is too.
-    received: Received
+    received: Received  # This turn's. Earlier turns are left to `keep_results`.
     turn: Turn
 
 
@@ -78,10 +78,7 @@ class _Bridge(RealtimeModelListener):
 
     def begin_turn(self, run: RunContextWrapper[Any], agent: object) -> bool:
         """Serves as `is_enabled`: the SDK asks between turns, and tells a tool nothing else."""
-        step = self._runs.get(id(run.usage))
-        # A realtime model has each result as soon as it is ready, so a cancel loses none of them.
-        received = step.received if step and isinstance(agent, Agent) else Received(self._session)
-        self._runs[id(run.usage)] = _Step(run.usage, received, Turn())
+        self._runs[id(run.usage)] = _Step(run.usage, Received(self._session), Turn())
         return True
 
     async def on_event(self, event: RealtimeModelEvent) -> None:
@@ -101,9 +98,10 @@ class _Bridge(RealtimeModelListener):
             if tool.needs_approval:  # Getting here is no consent: only a recorded decision is.
                 approved = ctx.is_tool_approved(ctx.qualified_tool_name, call_id)
             cut_off = ctx.tool_call is not None and ctx.tool_call.status == "incomplete"
-            return await self._run(ToolCall(name, arguments, call_id, cut_off, approved), ctx)
+            call = ToolCall(name, arguments, call_id, cut_off, approved)
+            return await self._run(call, ctx, _has_timeout(native, ctx))
 
-        return FunctionTool(
+        native = FunctionTool(
             name,
             tool.description,
             schema,
@@ -112,12 +110,24 @@ class _Bridge(RealtimeModelListener):
             is_enabled=self.begin_turn,
             needs_approval=needs_approval if tool.needs_approval else False,
         )
+        return native
 
-    async def _run(self, call: ToolCall, ctx: ToolContext[Any]) -> object:
+    async def _run(self, call: ToolCall, ctx: ToolContext[Any], has_timeout: bool) -> object:
         step = self._runs.get(id(ctx.usage))
         received = step.received if step else Received(self._session)
+        if has_timeout:  # The run may go on after a cancel, so that is of this call alone.
+            received = Received(self._session, received)
         turn = self._responses.pop(call.call_id, step.turn if step else None)
         return _output(await received.reply(self._session.submit(call, turn=turn)))
+
+
+def _has_timeout(tool: FunctionTool, ctx: ToolContext[Any]) -> bool:
+    """Whether the host has set one on the tool, or on a copy of it that the agent has."""
+    tools = [tool, *(ctx.agent.tools if ctx.agent else ())]
+    return any(
+        isinstance(each, FunctionTool) and each.name == tool.name and each.timeout_seconds
+        for each in tools
+    )
 
 
 def _output(result: ToolResult) -> object:

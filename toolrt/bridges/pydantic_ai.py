@@ -11,10 +11,9 @@ from toolrt import CallProgress, Session, Status, ToolCall, Turn
 from toolrt._extras import requires_extra
 from toolrt.bridges._mirror import Declared, Mirror, text_of
 from toolrt.bridges._pydantic_ai_history import (
+    Messages,
     UpdatePart,
-    call_ids,
     content_of,
-    is_heard,
     update_part,
     was_cut_off,
 )
@@ -46,7 +45,8 @@ class SessionToolset(AbstractToolset[Any]):
     """The tools that a session offers at each step. It does not open or close the session.
 
     Before each request to the model, it moves `session.take_updates()` into the history. If the
-    run fails or is cancelled, every result that it was given goes back there.
+    run fails or is cancelled, every result that it was given goes back there, unless the session
+    is a runtime.
     """
 
     def __init__(self, session: Session[Any], *, id: str | None = None) -> None:
@@ -55,6 +55,7 @@ class SessionToolset(AbstractToolset[Any]):
         self._id = id
         # Each run has a copy of the toolset, in which these are its own.
         self._received = Received(session)
+        self._step = Received(session)
         self._turn: Turn | None = None
         self._host_error: BaseException | None = None  # What was being handled as the run began.
 
@@ -77,10 +78,9 @@ class SessionToolset(AbstractToolset[Any]):
             self._received.put_back()
 
     async def for_run_step(self, ctx: RunContext[Any]) -> Self:
-        self._turn = Turn()
+        self._step, self._turn = Received(self._session, self._received), Turn()
         if ctx.pending_messages is not None:
-            updates = self._received.take_updates(lambda: call_ids(ctx.messages))
-            ctx.enqueue(*(update_part(r) for r in updates if not is_heard(r, ctx.messages)))
+            ctx.enqueue(*map(update_part, self._received.take_updates(Messages(ctx.messages))))
         return self
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
@@ -105,7 +105,8 @@ class SessionToolset(AbstractToolset[Any]):
         arguments = tool_args.get(_UNPARSED, tool_args)
         call_id, approved = ctx.tool_call_id, ctx.tool_call_approved or None
         call = ToolCall(name, arguments, call_id, was_cut_off(call_id, ctx.messages), approved)
-        result = await self._received.reply(self._session.submit(call, turn=self._turn), report)
+        handle = self._session.submit(call, turn=self._turn)
+        result = await self._step.reply(handle, report, Messages(ctx.messages).last_response())
         if not result.is_error:
             return content_of(result)
         if isinstance(result.exception, ModelRetry | ToolFailed | ApprovalRequired | CallDeferred):
