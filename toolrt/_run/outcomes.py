@@ -136,7 +136,10 @@ def clip(text: str) -> str:
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
-    leaves, pending = [], [error]
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    leaves: list[BaseException] = []
+    pending: list[BaseException] = [error]
     while pending:
         current = pending.pop()
         if isinstance(current, BaseExceptionGroup):

@@ -142,7 +142,7 @@ class Runner:
                 call.scope.cancel()
         elif call.task is not None and not call.on_thread:
             call.task.cancel()  # A forced close, on a tool that has paid for no scope.
-        self._after(call, self.grace, self._insist)
+        self.loop.call_soon(self._allow_grace, call)  # Most end before this, and need no timer.
 
     async def _run(self, call: Call, hold_back: bool) -> None:
         engine = self._engine
@@ -199,6 +199,10 @@ class Runner:
         elif (earlier := call.timers.get(action.__name__)) is not None:
             earlier.cancel()
         call.timers[action.__name__] = self.loop.call_later(delay, action, call)
+
+    def _allow_grace(self, call: Call) -> None:
+        if call.state is RUNNING:
+            self._after(call, self.grace, self._insist)
 
     def _insist(self, call: Call) -> None:
         _log.warning("call is still running after it was cancelled", **about(call))

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from toolrt._call import Call
 from toolrt._errors import CancelUnknownError, NotCancellableError
 from toolrt._results.result import Status
+from toolrt._run.waiting import queue_behind
 from toolrt._session.opener import Opener
 
 _STOPPED = (Status.CANCELLED, Status.REPLACED, Status.TIMED_OUT)
@@ -31,10 +32,12 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
     for call in calls:
         if call.stop is None:
             continue
-        if engine.scheduler.waits_for(call, lineage):  # Its end cannot come before the caller's.
-            stopped = True
+        if lineage and engine.scheduler.waits_for(call, lineage):
+            stopped = True  # Its end cannot come before the caller's.
             continue
         with caller.awaiting([call]) if caller else nullcontext():
+            if call.reply is None:
+                await queue_behind(call)
             stopped |= (await call.until_concluded()).status in _STOPPED
     for call in unstoppable:
         why = "has committed" if call.tool._plan.cancellable else "is not CANCELLABLE"
