@@ -18,6 +18,8 @@ from re import Pattern
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from pydantic import BaseModel
+
 from toolrt._arguments.faults import InvalidArguments
 from toolrt._arguments.parse import parse_object
 
@@ -75,7 +77,7 @@ def _spell(value: Any) -> str:
 
 def _contents(value: Any) -> object:
     """Give what decides an object's equality, in simpler values."""
-    if hasattr(type(value), "__pydantic_private__"):  # A model. `BaseModel` is slow to import.
+    if isinstance(value, BaseModel):
         fields = {name: value.__dict__.get(name) for name in type(value).__pydantic_fields__}
         return [fields, value.__pydantic_extra__, value.__pydantic_private__]
     if isinstance(value, Enum):

@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 from toolrt._arguments.parse import parse_object
 from toolrt._arguments.shape import Outline, Schema
 from toolrt._arguments.typed import TypedParameters
-from toolrt._define.pydantic_types import Parameter, class_schemas, signature_schemas
+from toolrt._define.pydantic_types import class_schemas, signature_schemas
 
 __all__ = ["Parameters", "compile_parameters", "compile_signature", "copy_schema"]
 
@@ -49,9 +49,9 @@ def compile_parameters(parameters: Any) -> Parameters:
     return compiled
 
 
-def compile_signature(parameters: Mapping[str, Parameter], names: dict[str, Any]) -> Parameters:
+def compile_signature(fields: dict[str, Any], names: dict[str, Any]) -> Parameters:
     """`names` are the local ones that a postponed annotation may need."""
-    core, schema = signature_schemas(parameters, names)
+    core, schema = signature_schemas(fields, names)
     closed = copy_schema({**schema, "additionalProperties": False})
     return TypedParameters(core, closed, is_signature=True)
 

@@ -1,14 +1,11 @@
 """Has pydantic work out the schemas of a class or a signature."""
 
 import dataclasses
-import inspect
 import json
 import typing
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple, TypeAlias, get_origin
+from typing import Any, TypeAlias, get_origin
 
-from pydantic import BaseModel, Field, PydanticUserError, TypeAdapter
-from pydantic.fields import FieldInfo
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import CoreSchema, PydanticSerializationError, SchemaError
 from typing_extensions import is_typeddict
@@ -17,19 +14,10 @@ from toolrt._arguments.shape import Schema
 from toolrt._define.annotations import local_names
 from toolrt._define.typeddicts import restate
 
-__all__ = ["Parameter", "class_schemas", "signature_schemas"]
+__all__ = ["class_schemas", "signature_schemas"]
 
 # One for pydantic-core to validate with, and one for the model to read.
 Schemas: TypeAlias = tuple[CoreSchema, Schema]
-
-
-class Parameter(NamedTuple):
-    """One that the model fills in."""
-
-    type: Any
-    metadata: list[Any]  # What `Annotated` added to the type.
-    default: Any  # `inspect.Parameter.empty` if it is required.
-    description: str | None
 
 
 class _ClassSchema(GenerateJsonSchema):
@@ -62,22 +50,12 @@ def class_schemas(kind: Any) -> Schemas:
     )
 
 
-def signature_schemas(parameters: Mapping[str, Parameter], names: dict[str, Any]) -> Schemas:
-    fields = {name: _annotation(parameter) for name, parameter in parameters.items()}
+def signature_schemas(fields: dict[str, Any], names: dict[str, Any]) -> Schemas:
     # Not a model, which would reserve names such as `schema` and those with a leading underscore.
     arguments = typing.TypedDict("Arguments", fields)  # type: ignore[misc]
     core, schema = _generate(arguments, names, _SignatureSchema)
     del schema["title"]
     return core, schema
-
-
-def _annotation(parameter: Parameter) -> Any:
-    metadata, default = list(parameter.metadata), parameter.default
-    if parameter.description:  # First, so that a `Field`'s own description overrides it.
-        metadata.insert(0, Field(description=parameter.description))
-    if default is not inspect.Parameter.empty:
-        metadata.append(default if isinstance(default, FieldInfo) else Field(default=default))
-    return Annotated[parameter.type, *metadata] if metadata else parameter.type
 
 
 def _generate(kind: Any, names: dict[str, Any], generator: type[GenerateJsonSchema]) -> Schemas:

@@ -1,13 +1,16 @@
 """Reads a decorated function: what the model may pass, and how to call it with that."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
+from pydantic import Field
+from pydantic.fields import FieldInfo
+
 from toolrt._define.annotations import Scope, is_context
 from toolrt._define.callables import signature_of, unwrapped
 from toolrt._define.parameters import Parameters, compile_signature
-from toolrt._define.pydantic_types import Parameter
 
 __all__ = ["Convention", "read_signature"]
 
@@ -59,13 +62,18 @@ def read_signature(
         if is_context(annotation):
             contexts.append(name)
         else:
-            fields[name] = _parameter(annotation, parameter.default, descriptions.get(name))
+            fields[name] = _field(annotation, parameter.default, descriptions.get(name))
     return compile_signature(fields, scope.locals), Convention(tuple(contexts), tuple(positional))
 
 
-def _parameter(annotation: Any, default: Any, documented: str | None) -> Parameter:
+def _field(annotation: Any, default: Any, description: str | None) -> Any:
     metadata: list[Any] = []
     if get_origin(annotation) is Annotated:
         annotation, *metadata = get_args(annotation)
-    description = next((note for note in metadata if isinstance(note, str)), documented)
-    return Parameter(annotation, metadata, default, description)
+    # Later metadata wins: a Field's description, else a plain string, else the docstring's.
+    description = next((note for note in metadata if isinstance(note, str)), description)
+    if description:
+        metadata.insert(0, Field(description=description))
+    if default is not inspect.Parameter.empty:
+        metadata.append(default if isinstance(default, FieldInfo) else Field(default=default))
+    return Annotated[annotation, *metadata] if metadata else annotation
