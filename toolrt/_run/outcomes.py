@@ -136,10 +136,7 @@ def clip(text: str) -> str:
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
-    if not isinstance(error, BaseExceptionGroup):
-        return [error]
-    leaves: list[BaseException] = []
-    pending: list[BaseException] = [error]
+    leaves, pending = [], [error]
     while pending:
         current = pending.pop()
         if isinstance(current, BaseExceptionGroup):

@@ -26,11 +26,9 @@ def queue_behind(call: Call) -> Generator[None, None, None]:
     """
     for _ in _SHORT_BODY_STEPS:
         # `_fut_waiter` is private, so it serves only as a hint.
-        if getattr(call.task, "_fut_waiter", "unknown") is not None:
+        if call.reply is not None or getattr(call.task, "_fut_waiter", "unknown") is not None:
             return
         yield
-        if call.reply is not None:
-            return
 
 
 async def wait_out(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:

@@ -36,8 +36,7 @@ async def cancel_by_id(opener: Opener, call_id: str, besides: Call | None = None
             stopped = True  # Its end cannot come before the caller's.
             continue
         with caller.awaiting([call]) if caller else nullcontext():
-            if call.reply is None:
-                await queue_behind(call)
+            await queue_behind(call)
             stopped |= (await call.until_concluded()).status in _STOPPED
     for call in unstoppable:
         why = "has committed" if call.tool._plan.cancellable else "is not CANCELLABLE"

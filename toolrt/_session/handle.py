@@ -35,8 +35,7 @@ class CallHandle:
         mailbox = call.opener.conversation.mailbox
         call.claims += 1
         try:
-            if call.reply is None:
-                await queue_behind(call)
+            await queue_behind(call)
             if call.reply is None:
                 await call.next_result(asyncio.get_running_loop())
         except BaseException:
@@ -50,8 +49,7 @@ class CallHandle:
         mailbox = call.opener.conversation.mailbox
         call.watchers += 1
         try:
-            if call.reply is None:
-                await queue_behind(call)
+            await queue_behind(call)
             final = await call.until_concluded()
             mailbox.take_latest(call)
             return final
