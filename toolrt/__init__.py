@@ -14,6 +14,7 @@ from toolrt._errors import (
     CancelUnknownError,
     ClosedError,
     NotCancellableError,
+    OutcomeUnknown,
     ToolError,
 )
 from toolrt._names import portable_name
@@ -49,6 +50,7 @@ __all__ = [
     "Messages",
     "Middleware",
     "NotCancellableError",
+    "OutcomeUnknown",
     "RunContext",
     "Runtime",
     "Session",

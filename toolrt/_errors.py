@@ -10,6 +10,14 @@ class ToolError(Exception):
     """
 
 
+class OutcomeUnknown(ToolError):
+    """Raise it from a body that cannot tell whether its work took effect.
+
+    The call ends as `unknown`, or as `error` if the tool is `read_only`. The model may read the
+    message.
+    """
+
+
 class Cancelled(asyncio.CancelledError):
     """The body is stopping because a cancel was asked for.
 

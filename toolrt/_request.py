@@ -32,6 +32,8 @@ class ToolCall:
         call_id: str | None = None,
         incomplete: bool = False,
         approved: bool | None = None,
+        *,
+        turn: Any = None,
     ) -> None:
         # A form field such as "no" is truthy, and must not pass for consent.
         if approved is not None and not isinstance(approved, bool):
@@ -43,3 +45,8 @@ class ToolCall:
         fields["call_id"] = call_id
         fields["incomplete"] = incomplete
         fields["approved"] = approved
+        if turn is not None and approved is None:
+            fields["_turn"] = turn
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_turn"}

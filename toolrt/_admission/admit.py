@@ -45,6 +45,8 @@ def admit(
         raise RuntimeError("Make calls on the runtime's event loop: use call_soon_threadsafe.")
     incomplete, approved = False, None
     if type(name) is not str:
+        own_turn = getattr(name, "__dict__", {}).pop("_turn", None)
+        turn = turn or own_turn
         name, arguments, call_id, incomplete, approved = _unpack(name, arguments, call_id)
     if type(call_id) is not str or not call_id:
         call_id = str(call_id) if call_id else new_call_id()

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from enum import IntFlag
+from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeAlias, get_args
 
 from typing_extensions import TypedDict, TypeVar
@@ -36,6 +37,10 @@ class ToolOptions(TypedDict, Generic[Args, UserData], total=False):
 
     name: str
     description: str
+    title: str | None
+    metadata: Mapping[str, Any]
+    read_only: bool
+    idempotent: bool
     flags: ToolFlag
     on_duplicate: DuplicatePolicy
     duplicate_key: Literal["name", "args"] | Callable[[Args], str]
@@ -51,6 +56,10 @@ class ToolOptions(TypedDict, Generic[Args, UserData], total=False):
 DEFAULTS: Mapping[str, Any] = {
     "name": "",
     "description": "",
+    "title": None,
+    "metadata": MappingProxyType({}),
+    "read_only": False,
+    "idempotent": False,
     "flags": ToolFlag.NONE,
     "on_duplicate": "allow",
     "duplicate_key": "name",
@@ -81,14 +90,17 @@ def _check(option: str, value: Any) -> Any:
     match option:
         case "duplicate_key" | "needs_approval" | "enabled" if callable(value):
             _check_hook(option, value)
-        case "timeout" | "max_concurrency" | "enabled" if value is None:
+        case "title" | "timeout" | "max_concurrency" | "enabled" if value is None:
             pass
         case "name":
             require(
                 (str,), lambda: value.strip() and value.isprintable(), "printable and not blank"
             )
-        case "description":
+        case "description" | "title":
             require((str,), lambda: not _SURROGATE.search(value), "a string with no lone surrogate")
+        case "metadata":
+            require((Mapping,), lambda: True, "a mapping")
+            return MappingProxyType(dict(value))
         case "flags":
             require(
                 (int,), lambda: 0 <= value <= sum(ToolFlag), "a combination of ToolFlag members"
@@ -112,7 +124,7 @@ def _check(option: str, value: Any) -> Any:
             return float(value)
         case "max_concurrency":
             require((int,), lambda: value > 0, "an integer of 1 or more, or None for no limit")
-        case "sequential":
+        case "read_only" | "idempotent" | "sequential":
             require((bool,), lambda: True, "True or False")
         case "needs_approval":
             require((bool,), lambda: True, "True, False or a function of the arguments")

@@ -50,6 +50,10 @@ class Tool(Generic[Args, UserData, Result]):
     Attributes:
         name: Empty for an anonymous tool, which takes its key in a mapping.
         description: Tells the model when to use the tool.
+        title: A name for people. toolrt only passes it on.
+        metadata: Whatever the host wants to keep with the tool.
+        read_only: It changes nothing, so its remembered results are only a cache.
+        idempotent: Running it again, with the same `ctx.idempotency_key`, does no harm.
         flags: Its traits, such as whether it may be cancelled.
         on_duplicate: What becomes of a call while a duplicate of it is in flight.
         duplicate_key: What makes two calls duplicates: the tool's name, equal arguments, or
@@ -68,6 +72,10 @@ class Tool(Generic[Args, UserData, Result]):
 
     name: str
     description: str
+    title: str | None
+    metadata: Mapping[str, Any]
+    read_only: bool
+    idempotent: bool
     flags: ToolFlag
     on_duplicate: DuplicatePolicy
     duplicate_key: Literal["name", "args"] | Callable[[Args], str]

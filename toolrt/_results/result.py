@@ -27,6 +27,7 @@ class Status(StrEnum):
     NEEDS_APPROVAL = "needs_approval"
     DENIED = "denied"
     OVERLOADED = "overloaded"
+    UNKNOWN = "unknown"
 
 
 # Not frozen, because a frozen dataclass takes a fifth of a whole dispatch to build.

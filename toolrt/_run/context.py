@@ -46,6 +46,11 @@ class RunContext(Generic[UserData]):
         return self._call.name
 
     @property
+    def tool(self) -> Any:
+        """The tool that was called."""
+        return self._call.tool
+
+    @property
     def session_id(self) -> str | None:
         return self._call.opener.conversation.key[1]
 

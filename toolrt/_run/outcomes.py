@@ -5,7 +5,7 @@ from typing import Any
 
 from toolrt import _log
 from toolrt._call import Call
-from toolrt._errors import ToolError
+from toolrt._errors import OutcomeUnknown, ToolError
 from toolrt._results.content import render
 from toolrt._results.media import Media
 from toolrt._results.messages import Messages
@@ -57,6 +57,9 @@ class Outcomes:
         leaves = _leaves(error)
         if call.stop is not None and all(isinstance(leaf, CancelledError) for leaf in leaves):
             return self.stopped(call, started=True)
+        if isinstance(error, OutcomeUnknown) and not call.tool.read_only:
+            content = f"{self._text(call, 'outcome_unknown')} {_message_of(error)}".strip()
+            return ToolResult(call.id, call.name, Status.UNKNOWN, content, exception=error)
         if len(leaves) == 1 and isinstance(leaves[0], ToolError):
             content = _message_of(leaves[0])
         else:
