@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from toolrt import ToolResult
 from toolrt._extras import requires_extra
-from toolrt.bridges._mirror import text_of
+from toolrt.bridges._shared import text_of
 from toolrt.providers import openai_chat
 
 with requires_extra("langchain"):

@@ -11,7 +11,7 @@ from toolrt import ToolCall
 from toolrt._extras import requires_extra
 from toolrt.bridges._langchain_calls import GraphCalls, node_run
 from toolrt.bridges._langchain_history import turn_of, was_cut_off
-from toolrt.bridges._mirror import Declared, text_of
+from toolrt.bridges._shared import Declared, text_of
 
 with requires_extra("langchain"):
     from langchain_core.messages import AIMessage

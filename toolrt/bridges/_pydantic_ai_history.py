@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from toolrt import ToolResult, portable_name
 from toolrt._extras import requires_extra
-from toolrt.bridges._mirror import text_of
+from toolrt.bridges._shared import text_of
 
 with requires_extra("pydantic-ai"):
     from pydantic_ai.messages import (

@@ -9,8 +9,8 @@ from toolrt._extras import requires_extra
 from toolrt.bridges._langchain_calls import GraphCalls
 from toolrt.bridges._langchain_history import Messages, call_ids, with_answers
 from toolrt.bridges._langchain_tool import SessionTool, convert
-from toolrt.bridges._mirror import Mirror
 from toolrt.bridges._received import Received
+from toolrt.bridges._shared import Mirror
 from toolrt.providers import openai_chat
 
 with requires_extra("langchain"):

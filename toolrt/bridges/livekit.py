@@ -8,8 +8,8 @@ from typing import Any
 from toolrt import CallHandle, Session, Status, ToolCall, ToolFlag, ToolResult, Turn
 from toolrt._extras import requires_extra
 from toolrt.bridges._livekit_text import as_sent, keep_repaired_text
-from toolrt.bridges._mirror import Declared, Mirror, text_of
 from toolrt.bridges._recent import Recent
+from toolrt.bridges._shared import Declared, Mirror, text_of
 from toolrt.bridges._voice import Approver, decided, results_of
 from toolrt.providers import openai_chat
 

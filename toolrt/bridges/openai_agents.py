@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from toolrt import Session, ToolCall, ToolResult, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._mirror import Declared, Mirror
 from toolrt.bridges._received import Received
 from toolrt.bridges._recent import Recent
+from toolrt.bridges._shared import Declared, Mirror
 from toolrt.providers import Texts, openai_responses
 
 with requires_extra("openai-agents"):

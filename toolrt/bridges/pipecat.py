@@ -10,9 +10,9 @@ from typing import Any
 
 from toolrt import CallHandle, Session, Status, ToolCall, ToolResult, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._mirror import Declared, Mirror, text_of
 from toolrt.bridges._pipecat_schema import inlined_properties
 from toolrt.bridges._recent import Recent
+from toolrt.bridges._shared import Declared, Mirror, text_of
 from toolrt.bridges._voice import Approver, decided, results_of
 from toolrt.providers import openai_chat
 

@@ -9,7 +9,6 @@ from pydantic_core import from_json
 
 from toolrt import CallProgress, Session, Status, ToolCall, Turn
 from toolrt._extras import requires_extra
-from toolrt.bridges._mirror import Declared, Mirror, text_of
 from toolrt.bridges._pydantic_ai_history import (
     Messages,
     UpdatePart,
@@ -18,6 +17,7 @@ from toolrt.bridges._pydantic_ai_history import (
     was_cut_off,
 )
 from toolrt.bridges._received import Received
+from toolrt.bridges._shared import Declared, Mirror, text_of
 
 with requires_extra("pydantic-ai"):
     from pydantic_ai import RunContext
