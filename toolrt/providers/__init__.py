@@ -14,6 +14,7 @@ from toolrt.providers import (
     openai_responses,
 )
 from toolrt.providers._errors import SchemaError, ShapeError
+from toolrt.providers._read.ending import call_finished
 from toolrt.providers._write.texts import Texts
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Texts",
     "anthropic",
     "bedrock",
+    "call_finished",
     "gemini",
     "gemini_live",
     "openai_chat",

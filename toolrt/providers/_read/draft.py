@@ -50,5 +50,9 @@ class Draft:
                 self._depth = (self._depth or 0) + (1 if token == "{" else -1)
         return self._depth == 0 and not self._in_string
 
+    def is_whole(self) -> bool:
+        """Whether the object has closed, and is more than the `{}` that may be a placeholder."""
+        return self.is_closed() and bool(self.text.strip("{} \t\r\n"))
+
     def call(self, *, incomplete: bool = False) -> ToolCall:
         return ToolCall(self.name, self.text or None, self.call_id, incomplete)
