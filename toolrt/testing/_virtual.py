@@ -100,6 +100,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         job.expect()
         return super().run_in_executor(self._pool, job.run, *args)
 
+    def run_on_thread(self, work: Callable[[], None]) -> None:
+        """Where a loop has this method, the runtime sends each plain `def` body through it."""
+        self.run_in_executor(None, work)
+
     def close(self) -> None:
         self.threads.close()
         if self._pool is not None:

@@ -1,0 +1,190 @@
+"""Runs plain functions on long-lived threads.
+
+`anyio.to_thread.run_sync` costs several times as much, and nothing can end its wait for a thread
+that is stuck. These threads pose as anyio's, so that `anyio.from_thread` works in a body.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import anyio
+from anyio._core._eventloop import set_current_async_library, threadlocals
+
+from toolrt._errors import OutcomeUnknown
+
+if TYPE_CHECKING:
+    from toolrt._define.tool import Tool
+
+_Queue: TypeAlias = "SimpleQueue[Callable[[], None] | None]"  # None retires one thread.
+
+
+class _Job:
+    __slots__ = ("outcome", "waiter")
+
+    def __init__(self, waiter: asyncio.Future[None]) -> None:
+        self.waiter = waiter  # Written on the loop.
+        self.outcome: tuple[Any, BaseException | None] | None = None  # Written on the thread.
+
+
+class Threads:
+    """As many threads as there are bodies to run. The scheduler has applied the limits.
+
+    Make one on the loop each time the runtime starts, and `await run(...)` in each call's task.
+    End with `aclose()`, after `abandon()` if the close is forced.
+
+    Args:
+        idle: A thread that has not been needed for this many seconds retires.
+    """
+
+    def __init__(self, idle: float = 10) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._token = anyio.lowlevel.current_token()
+        self._scope_class = type(anyio.CancelScope())  # The constructor looks it up every time.
+        self._idle = idle
+        # The virtual loop of `toolrt.testing` has threads of its own, which take turns with it.
+        self._send: Callable[..., None] = getattr(self._loop, "run_on_thread", self._enqueue)
+
+        # Only the loop writes these, so they need no lock.
+        self._jobs: set[_Job] = set()
+        self._queue: _Queue = SimpleQueue()
+        self._threads = 0
+        self._peak = 0  # The most jobs at once since the timer was set.
+        self._timer: asyncio.TimerHandle | None = None
+
+        # Threads add to this, and wake the loop once for all that end before it looks.
+        self._ended: deque[_Job] = deque()
+        self._waking = False
+
+    async def run(self, tool: Tool, args: Any, ctx: Any) -> Any:
+        """Run the body, and give what it returned or raise what it raised.
+
+        Once the body has been sent off, no cancel ends the wait. A native one is swallowed. That
+        of an anyio scope stays pending, and the body can see it through `anyio.from_thread`.
+        If the body returns an awaitable, the caller is to await it.
+
+        Raises:
+            OutcomeUnknown: `abandon` was called before the body had ended.
+        """
+        await self._token.backend_class.checkpoint_if_cancelled()
+        job = _Job(self._loop.create_future())
+        with self._scope_class(shield=True) as shield:
+            scope = shield._parent_scope  # type: ignore[attr-defined]
+            body = partial(tool._plan.invoke, args, ctx)
+            self._jobs.add(job)
+            try:
+                self._send(partial(copy_context().run, self._work, job, body, scope))
+                while job in self._jobs:
+                    try:
+                        await job.waiter
+                    except asyncio.CancelledError:
+                        job.waiter = self._loop.create_future()
+            finally:
+                self._jobs.discard(job)
+        if job.outcome is None:
+            raise OutcomeUnknown("The runtime closed while the tool was still running.")
+        (output, error), job.outcome = job.outcome, None
+        if error is None:
+            return output
+        try:
+            raise error
+        finally:
+            del error  # Its traceback holds this frame.
+
+    def abandon(self) -> None:
+        """End every `run` now. A stuck thread is left behind, and does not keep Python alive."""
+        for job in list(self._jobs):
+            self._release(job)
+        self._retire_all()
+
+    async def aclose(self) -> None:
+        """Let each thread end, as soon as it is idle."""
+        self._retire_all()
+
+    def _enqueue(self, work: Callable[[], None]) -> None:
+        needed = len(self._jobs)
+        if needed > self._peak:
+            while needed > self._threads:
+                self._start_thread()
+            self._peak = needed
+        self._queue.put(work)
+
+    def _start_thread(self) -> None:
+        _check_anyio()
+        thread = threading.Thread(target=_serve, args=[self._queue], name="toolrt", daemon=True)
+        Context().run(thread.start)  # Else it may inherit this call's context, and keep it alive.
+        self._threads += 1
+        if self._timer is None:
+            self._retire_later()
+
+    def _retire_later(self) -> None:
+        self._timer = self._loop.call_later(self._idle, self._retire_spare, context=Context())
+
+    def _retire_spare(self) -> None:
+        for _ in range(self._threads - self._peak):
+            self._queue.put(None)
+        self._threads, self._peak, self._timer = self._peak, len(self._jobs), None
+        if self._threads:
+            self._retire_later()
+
+    def _retire_all(self) -> None:
+        for _ in range(self._threads):
+            self._queue.put(None)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._queue, self._threads, self._peak, self._timer = SimpleQueue(), 0, 0, None
+
+    def _work(self, job: _Job, body: Callable[[], Any], scope: anyio.CancelScope | None) -> None:
+        """Run one body, on a thread."""
+        threadlocals.current_token = self._token
+        threadlocals.current_cancel_scope = scope
+        try:
+            set_current_async_library(None)  # So that the body can start a loop of its own.
+            job.outcome = body(), None
+        except BaseException as error:
+            job.outcome = None, error
+        del threadlocals.current_token, threadlocals.current_cancel_scope
+        self._ended.append(job)
+        if not self._waking:
+            self._waking = True
+            with suppress(RuntimeError):  # The job was abandoned, and the loop has closed since.
+                self._loop.call_soon_threadsafe(self._collect)
+
+    def _collect(self) -> None:
+        self._waking = False  # First, so that a job that ends meanwhile is never missed.
+        while self._ended:
+            self._release(self._ended.popleft())
+
+    def _release(self, job: _Job) -> None:
+        self._jobs.discard(job)
+        if not job.waiter.done():
+            job.waiter.set_result(None)
+
+
+def _serve(queue: _Queue) -> None:
+    while work := queue.get():
+        work()
+        del work  # An idle thread keeps no arguments alive.
+
+
+@cache
+def _check_anyio() -> None:
+    """Fail loudly if anyio no longer reads the private names that `Threads._work` sets."""
+    threadlocals.current_token = anyio.lowlevel.current_token()
+    threadlocals.current_cancel_scope = scope = anyio.CancelScope()
+    scope.cancel()
+    try:
+        anyio.from_thread.check_cancelled()
+    except asyncio.CancelledError:
+        return
+    finally:
+        del threadlocals.current_token, threadlocals.current_cancel_scope
+    raise RuntimeError("toolrt cannot run threads with this version of anyio. Upgrade toolrt.")
