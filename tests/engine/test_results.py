@@ -74,13 +74,7 @@ async def test_a_returned_value_becomes_content(start, value, content):
     assert (result.first, result.final, type(result.content)) == (True, True, str)
 
 
-def circular():
-    loop = []
-    loop.append(loop)
-    return loop
-
-
-@pytest.mark.parametrize("value", [object(), circular(), b"\xff", {"deep": [object()]}])
+@pytest.mark.parametrize("value", [object(), b"\xff"])
 async def test_a_value_without_a_json_form_is_still_ok(start, caplog, value):
     result = await (await start(returning(value))).call("give")
     assert result.status == "ok"

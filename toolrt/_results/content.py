@@ -1,49 +1,224 @@
-"""Turns what a body returned into text and media parts."""
+"""Turns what a body returned into text and media parts.
 
+pydantic writes the JSON. Arrays, tables and database rows are known by their methods, so none of
+their libraries is imported. If pydantic fails, the value is taken apart, and only the pieces that
+have no JSON form are replaced.
+"""
+
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence, Set, ValuesView
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from pydantic_core import SchemaSerializer, core_schema
 
+from toolrt import _log
 from toolrt._results.media import Media
 from toolrt._results.messages import Messages
 
+__all__ = ["converter_for", "render", "to_data"]
+
 # A bare NaN is not JSON, and null would hide it.
 _serializer = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "strings"})
+_MAX_DEPTH = 200
+_MAX_RANGE = 1_000_000
 
 
 def render(value: Any, messages: Messages) -> tuple[str, tuple[Media, ...]]:
-    """Give the content and the parts for a value. Raises if it cannot be serialised."""
+    """Give the content and the parts for a value. Raises if none of it has a JSON form."""
     if isinstance(value, str):
         return str.__str__(value), ()
-    parts: list[Media] = []
-    encoded = _encode(value, messages, parts)
+    encoder = _Encoder(messages)
+    encoded = encoder.encode(value)
+    if encoder.replaced:
+        _log.error("part of a result cannot be serialised", types=sorted(encoder.replaced))
+    parts = tuple(encoder.parts)
     if parts:
         items = value if isinstance(value, list | tuple) else [value]
         if all(isinstance(item, str | Media) for item in items):  # Captions read best as prose.
             lines = json.loads(encoded)
-            return lines if isinstance(lines, str) else "\n".join(lines), tuple(parts)
-    return encoded.decode(), tuple(parts)
+            return lines if isinstance(lines, str) else "\n".join(lines), parts
+    return encoded.decode(), parts
 
 
 def to_data(value: Any) -> Any:
-    """Give a value as plain JSON data, or None if it has no JSON form."""
+    """Give a value as plain JSON data, or None if none of it has a JSON form."""
     if isinstance(value, str):
         return value
     try:
-        return json.loads(_encode(value, Messages(), []))
+        return json.loads(_Encoder(Messages()).encode(value))
     except Exception:
         return None
 
 
-def _encode(value: Any, messages: Messages, parts: list[Media]) -> bytes:
-    def stand_in(item: object) -> object:
-        if isinstance(item, Mapping):
-            return dict(item)
-        if not isinstance(item, Media):
-            raise TypeError(f"a {type(item).__qualname__} has no JSON form")
-        parts.append(item)
-        return messages.say("attachment", kind=item.kind, mime_type=item.mime_type)
+class _Encoder:
+    """Writes one value, and notes the media in it and the types that had to be replaced."""
 
-    return _serializer.to_json(value, by_alias=True, fallback=stand_in)
+    __slots__ = ("_messages", "parts", "replaced")
+
+    def __init__(self, messages: Messages) -> None:
+        self._messages = messages
+        self.parts: list[Media] = []
+        self.replaced: tuple[str, ...] = ()
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            return _serializer.to_json(value, by_alias=True, fallback=self._convert, warnings=False)
+        except ValueError:
+            self.parts.clear()
+        return _serializer.to_json(self._take_apart(value, ()))
+
+    def _convert(self, value: Any) -> Any:
+        """Give something simpler for a value that pydantic does not know."""
+        if isinstance(value, Media):
+            self.parts.append(value)
+            return self._messages.say("attachment", kind=value.kind, mime_type=value.mime_type)
+        if (convert := converter_for(value.__class__)) is None:
+            raise TypeError(f"a {type(value).__qualname__} has no JSON form")
+        return convert(value)
+
+    def _take_apart(self, value: Any, above: tuple[int, ...]) -> Any:
+        """Give plain data. `above` identifies the containers that the value is in."""
+        if isinstance(value, str):
+            return str.encode(value, errors="backslashreplace").decode()
+        if value is None or type(value) in (int, float, bool):
+            return value
+        if id(value) in above or len(above) > _MAX_DEPTH:
+            raise ValueError("it holds itself, or is nested too deep")
+        inside = (*above, id(value))
+        if isinstance(value, dict):
+            return _record(
+                [self._piece(key, inside) for key in value],
+                [self._piece(item, inside) for item in value.values()],
+            )
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            return [self._piece(item, inside) for item in value]
+        if isinstance(value, datetime) and value != value:  # pandas.NaT
+            return None
+        if (convert := converter_for(value.__class__)) is not None:
+            return self._take_apart(convert(value), inside)
+        try:
+            simpler = self._dump(value)
+        except Exception:
+            if (simpler := self._fields(value)) is None:
+                raise
+        return self._take_apart(simpler, inside)
+
+    def _piece(self, value: Any, above: tuple[int, ...]) -> Any:
+        try:
+            return self._take_apart(value, above)
+        except Exception:
+            return self._stand_in(value)
+
+    def _fields(self, record: Any) -> dict[str, Any] | None:
+        """Read a model or a dataclass one field at a time."""
+        if dataclasses.is_dataclass(record):
+            names = [field.name for field in dataclasses.fields(record)]
+            if not hasattr(record, "__pydantic_serializer__"):
+                return {name: getattr(record, name) for name in names}
+        elif hasattr(record, "__pydantic_fields__"):
+            names = [name for name, _ in record] + list(record.__pydantic_computed_fields__)
+        else:
+            return None
+        fields = {}
+        for name in names:  # Through pydantic, so that what the class hides stays hidden.
+            try:
+                fields.update(self._dump(record, {name}))
+            except Exception:
+                fields[name] = self._stand_in(getattr(record, name, None))
+        return fields
+
+    def _dump(self, value: Any, only: set[str] | None = None) -> Any:
+        def convert(unknown: Any) -> Any:
+            return self._convert(unknown) if unknown is value else self._piece(unknown, ())
+
+        count = len(self.parts)
+        try:
+            return _serializer.to_python(
+                value, mode="json", include=only, by_alias=True, fallback=convert, warnings=False
+            )
+        except Exception:
+            del self.parts[count:]
+            raise
+
+    def _stand_in(self, value: Any) -> str:
+        name = type(value).__name__
+        if name not in self.replaced:
+            self.replaced += (name,)
+        return self._messages.say("omitted", type=name)
+
+
+@lru_cache(maxsize=512)
+def converter_for(kind: type) -> Callable[[Any], Any] | None:
+    """Give the function that turns a value of this type into lists and dicts, if there is one."""
+    if issubclass(kind, str | bytes | bytearray | memoryview) or _is_record(kind):
+        return None
+    for names, convert in _BY_ATTRIBUTES:
+        if all(hasattr(kind, name) for name in names):
+            return convert
+    if kind is range:
+        return lambda numbers: repr(numbers) if numbers[_MAX_RANGE:] else list(numbers)
+    if issubclass(kind, Sequence | Set | ValuesView):
+        return list
+    if kind.__name__ == "NAType":  # pandas.NA
+        return lambda missing: None
+    return None
+
+
+def _is_record(kind: type) -> bool:
+    return hasattr(kind, "__pydantic_serializer__") or dataclasses.is_dataclass(kind)
+
+
+def _from_frame(frame: Any) -> list[dict[str, Any]]:
+    if not _has_row_numbers(frame):
+        frame = frame.reset_index(allow_duplicates=True)
+    names = list(frame.columns)
+    return [_record(names, row) for row in frame.itertuples(index=False, name=None)]
+
+
+def _from_series(series: Any) -> Any:
+    return list(series) if _has_row_numbers(series) else _record(series.index, series)
+
+
+def _has_row_numbers(table: Any) -> bool:
+    """Whether the index only counts the rows, and so holds no data."""
+    return list(table.index.names) == [None] and list(table.index) == list(range(len(table)))
+
+
+def _from_array(array: Any) -> Any:
+    dtype = getattr(array, "dtype", None)
+    # `tolist` gives a bare count of nanoseconds for a time, and leaves a long double as it is.
+    if getattr(dtype, "char", None) in ("M", "m", "g", "G"):
+        array = array.astype(str)
+    return array.tolist()
+
+
+def _from_keys(row: Any) -> dict[Any, Any]:
+    if isinstance(row, Sequence):  # By position, since a join can repeat a column's name.
+        return _record(row.keys(), row)  # type: ignore[attr-defined]
+    return dict(row)
+
+
+def _record(names: Iterable[Any], values: Iterable[Any]) -> dict[Any, Any]:
+    """Pair names with values. A name that comes again is numbered: `id`, `id (2)`."""
+    record: dict[Any, Any] = {}
+    uses: dict[Any, int] = {}
+    for name, value in zip(names, values, strict=True):
+        key = name = tuple(name) if isinstance(name, list) else name
+        while key in record:
+            uses[name] = uses.get(name, 1) + 1
+            key = f"{name} ({uses[name]})"
+        record[key] = value
+    return record
+
+
+_BY_ATTRIBUTES: list[tuple[tuple[str, ...], Callable[[Any], Any]]] = [
+    (("itertuples", "reset_index"), _from_frame),  # pandas.DataFrame
+    (("iloc", "tolist"), _from_series),  # pandas.Series
+    (("tolist",), _from_array),  # numpy's arrays and scalars, and their like
+    (("_fields", "_mapping"), lambda row: _record(row._fields, row)),  # sqlalchemy.Row
+    (("keys", "__getitem__"), _from_keys),  # sqlite3.Row, and any mapping
+]

@@ -15,8 +15,8 @@ class Messages:
     """The texts for the model. Pass the ones to change: `Messages(denied="Nope.")`.
 
     Each is a `str.format` template, or a function that takes the same fields as keywords.
-    A text may use `{name}`, `{call_id}` and the fields that its default uses; `attachment` and
-    the `*_call` phrases have only their default's.
+    A text may use `{name}`, `{call_id}` and the fields that its default uses; `attachment`,
+    `omitted` and the `*_call` phrases have only their default's.
     """
 
     unknown_tool: Template = "There is no tool named {name}. The nearest tools are: {nearest}."
@@ -35,6 +35,7 @@ class Messages:
     )
     truncated: Template = "\n[Cut off: the full content has {length} characters.]"
     attachment: Template = "[{kind}: {mime_type}]"
+    omitted: Template = "[{type}: not available as text]"
     running: Template = (
         "{name} has not finished. It is running in the background, and its result will follow. "
         "Latest update: {update}"
@@ -96,7 +97,7 @@ class Messages:
             if not isinstance(template, str) or not template.strip():
                 raise ValueError(f"Message {field.name!r} must be a non-empty string or a function")
             known = _fields_of(str(field.default))
-            if field.name not in ("attachment", "own_call", "foreign_call"):
+            if field.name not in ("attachment", "omitted", "own_call", "foreign_call"):
                 known |= {"name", "call_id"}
             if unknown := _fields_of(template) - known:
                 raise ValueError(

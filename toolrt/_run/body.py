@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,6 +12,7 @@ import anyio
 
 from toolrt._call import Call
 from toolrt._errors import Cancelled
+from toolrt._results.lazy import drain, is_lazy, settle
 from toolrt._run.context import RunContext
 
 Middleware: TypeAlias = Callable[
@@ -30,6 +30,8 @@ def through(middleware: Sequence[Middleware], call: Call, ctx: RunContext[Any]) 
                 raise Cancelled
         plan = call.tool._plan
         output = await (plan.invoke(args, ctx) if plan.is_async else on_thread(call, args, ctx))
+        if is_lazy(output):
+            output = await settle(output)
         # The work is done. A cancel that hit the middleware now would report it as not done.
         call.returned = True
         if call.scope is not None:
@@ -54,9 +56,9 @@ async def on_thread(call: Call, args: Any, ctx: RunContext[Any] | None) -> Any:
 
     def work() -> None:
         try:
-            output = call.tool._plan.invoke(args, ctx)
+            output = drain(call.tool._plan.invoke(args, ctx), lambda: call.stop is not None)
             # Noted here, as a forced close may give up on the call before its task wakes.
-            call.returned = not inspect.isawaitable(output)
+            call.returned = not is_lazy(output)
             outcome.append((output, None))
         except BaseException as error:
             outcome.append((None, error))
@@ -75,4 +77,4 @@ async def on_thread(call: Call, args: Any, ctx: RunContext[Any] | None) -> Any:
         if isinstance(error, CancelledError) and call.scope is not None:
             call.scope.absorb()
         raise error
-    return await output if inspect.isawaitable(output) else output
+    return output

@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 from toolrt import _log
 from toolrt._call import RUNNING, Call
 from toolrt._errors import Cancelled
+from toolrt._results.lazy import is_lazy, settle
 from toolrt._run.outcomes import about
 
 if TYPE_CHECKING:
@@ -123,6 +124,8 @@ class RunContext(Generic[UserData]):
         """
         call = self._call
         engine = call.opener.engine
+        if is_lazy(value):
+            value = await settle(value)
         if call.state is RUNNING and not call.concluded:
             update = engine.outcomes.returned(call, value)
             if call.opener.background and call.stop is None:

@@ -19,6 +19,7 @@ import anyio
 
 from toolrt import _log
 from toolrt._call import ENDED, READY, RUNNING, Call
+from toolrt._results.lazy import is_lazy, settle
 from toolrt._results.result import Status
 from toolrt._run.body import Middleware, on_thread, through
 from toolrt._run.context import RunContext
@@ -170,6 +171,8 @@ class Runner:
                         output = await plan.invoke(call.args, ctx)
                     else:
                         output = await on_thread(call, call.args, ctx)
+                if type(output) is not str and is_lazy(output):
+                    output = await settle(output)
             finally:
                 if call.scope is not None:
                     call.scope.__exit__()
