@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -22,8 +23,9 @@ async def threads():
     await threads.aclose()
 
 
-def run(threads, function):
-    return threads.run(tool(name="job", execute=lambda args, ctx: function()), {}, None)
+def run(threads, function, cancel_requested=False):
+    job = tool(name="job", execute=lambda args, ctx: function())
+    return threads.run(job, {}, SimpleNamespace(cancel_requested=cancel_requested))
 
 
 class Held:
@@ -64,6 +66,15 @@ async def test_it_raises_what_the_body_raised(threads, kind):
 
     with pytest.raises(kind, match="why"):
         await run(threads, body)
+
+
+async def test_a_lazy_result_is_drained_on_the_thread_until_a_cancel(threads):
+    def body():
+        return (threading.current_thread().name for _ in range(2))
+
+    assert await run(threads, body) == ["toolrt", "toolrt"]
+    with pytest.raises(asyncio.CancelledError):
+        await run(threads, body, cancel_requested=True)
 
 
 async def test_a_body_gets_a_copy_of_the_context(threads):

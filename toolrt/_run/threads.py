@@ -20,6 +20,7 @@ import anyio
 from anyio._core._eventloop import set_current_async_library, threadlocals
 
 from toolrt._errors import OutcomeUnknown
+from toolrt._results.lazy import drain
 
 if TYPE_CHECKING:
     from toolrt._define.tool import Tool
@@ -69,7 +70,8 @@ class Threads:
 
         Once the body has been sent off, no cancel ends the wait. A native one is swallowed. That
         of an anyio scope stays pending, and the body can see it through `anyio.from_thread`.
-        If the body returns an awaitable, the caller is to await it.
+        Iterators in the output are drained on the thread, until `ctx.cancel_requested`, so pass a
+        `ctx` even if the body takes none. The caller is to `settle` whatever must be awaited.
 
         Raises:
             OutcomeUnknown: `abandon` was called before the body had ended.
@@ -78,7 +80,7 @@ class Threads:
         job = _Job(self._loop.create_future())
         with self._scope_class(shield=True) as shield:
             scope = shield._parent_scope  # type: ignore[attr-defined]
-            body = partial(tool._plan.invoke, args, ctx)
+            body = partial(_call, tool, args, ctx)
             self._jobs.add(job)
             try:
                 self._send(partial(copy_context().run, self._work, job, body, scope))
@@ -167,6 +169,10 @@ class Threads:
         self._jobs.discard(job)
         if not job.waiter.done():
             job.waiter.set_result(None)
+
+
+def _call(tool: Tool, args: Any, ctx: Any) -> Any:
+    return drain(tool._plan.invoke(args, ctx), lambda: ctx.cancel_requested)
 
 
 def _serve(queue: _Queue) -> None:
