@@ -54,12 +54,12 @@ class Link:
         return self._client
 
     async def call_tool(
-        self, name: str, arguments: dict[str, Any], progress: ProgressFnT
+        self, name: str, arguments: dict[str, Any], progress: ProgressFnT, meta: Any
     ) -> types.CallToolResult:
         self._users += 1
         try:
             client = await self.connected()
-            return await client.call_tool(name, arguments, progress_callback=progress)
+            return await client.call_tool(name, arguments, progress_callback=progress, meta=meta)
         except (ConnectionClosedError, SessionNotFoundError):
             self.retired = True
             raise

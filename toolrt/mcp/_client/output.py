@@ -6,61 +6,107 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-import mcp_types as types
+from toolrt import Audio, File, Image, Media, OutcomeUnknown, Status, ToolError
+from toolrt.mcp._relay import STATUS, Sourced
 
-from toolrt import Audio, File, Image, Media, ToolError
+_MEDIA = {"image": Image, "audio": Audio}
 
 
-class MCPText(str):
-    """A result's text, where the server sent structured content that says something else.
+class MCPText(str, Sourced):
+    """A result's text, where the server sent more than that.
 
     Attributes:
-        structured: That content.
+        structured: The result's structured content, or None.
     """
 
     structured: Any = None
 
 
-def output_of(result: types.CallToolResult) -> Any:
-    items = list(map(_item, result.content))
+class _Object(dict[str, Any], Sourced):
+    """Structured content that the text only repeats. Middleware may change it in place."""
+
+    @property
+    def source(self) -> dict[str, Any] | None:
+        return self._source if self._source and self == self._source["structuredContent"] else None
+
+
+class _Items(list[str | Media], Sourced):
+    """Media, and any text between them."""
+
+    original: list[str | Media]
+
+    @property
+    def source(self) -> dict[str, Any] | None:
+        return self._source if self == self.original else None
+
+
+def output_of(result: dict[str, Any]) -> Any:
+    blocks, structured = result["content"], result.get("structuredContent")
+    items = list(map(_item, blocks))
     texts = [item for item in items if isinstance(item, str)]
-    text, structured = "\n".join(texts), result.structured_content
-    if result.is_error:
-        raise ToolError(text or ("" if structured is None else _as_json(structured)))
+    text = "\n".join(texts)
+    if result.get("isError"):
+        unknown = (result.get("_meta") or {}).get(STATUS) == Status.UNKNOWN
+        message = text or ("" if structured is None else _as_json(structured))
+        raise OutcomeUnknown(message) if unknown else ToolError(message)
+    if structured is None and len(blocks) == 1 and _is_plain(blocks[0]):
+        return items[0]
+    output: Any
     if len(texts) < len(items):
-        if structured is not None and not texts:
+        if structured is not None and not texts and not _repeats(structured, blocks):
             items.insert(0, _as_json(structured))
-        return items[0] if len(items) == 1 else items
-    if structured is None:
-        return text
-    with suppress(ValueError, RecursionError):
-        if not text or json.loads(text) == structured:
-            return structured
+        output = _Items(items)
+        output.original = items
+    else:
+        output = _text_or_value(text, structured)
+    if isinstance(output, Sourced):
+        output._source = {
+            key: result[key] for key in ("content", "structuredContent") if key in result
+        }
+    return output
+
+
+def _is_plain(block: dict[str, Any]) -> bool:
+    """Whether a `str`, an `Image` or an `Audio` says all that the block does."""
+    return block.keys() <= {"type", "text", "data", "mimeType"}
+
+
+def _text_or_value(text: str, structured: Any) -> Any:
+    if structured is not None:
+        text = text or _as_json(structured)
+        with suppress(ValueError, RecursionError):
+            if not isinstance(structured, str) and (value := json.loads(text)) == structured:
+                return _Object(value) if isinstance(value, dict) else value
     both = MCPText(text)
     both.structured = structured
     return both
 
 
-def _item(block: types.ContentBlock) -> str | Media:
+def _repeats(structured: Any, blocks: list[dict[str, Any]]) -> bool:
+    """Whether structured content holds the media's base64, which a model must not get as text."""
+    encoded = _as_json(structured)
+    payloads = (block.get("data") or block.get("resource", {}).get("blob") for block in blocks)
+    return any(payload and _as_json(payload)[1:-1] in encoded for payload in payloads)
+
+
+def _item(block: dict[str, Any]) -> str | Media:
     try:
         match block:
-            case types.TextContent():
-                return block.text
-            case types.ImageContent():
-                return Image(base64.b64decode(block.data), block.mime_type)
-            case types.AudioContent():
-                return Audio(base64.b64decode(block.data), block.mime_type)
-            case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
-                return resource.text
-            case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
-                mime_type = blob.mime_type or "application/octet-stream"
-                kind = {"image": Image, "audio": Audio}.get(mime_type.partition("/")[0], File)
-                name = unquote(blob.uri.rpartition("/")[2]) or None
-                return kind(base64.b64decode(blob.blob), mime_type, name)
+            case {"type": "text", "text": str(text)}:
+                return text
+            case {"type": "image" | "audio" as kind, "data": data, "mimeType": mime_type}:
+                return _MEDIA[kind](base64.b64decode(data), mime_type)
+            case {"type": "resource", "resource": {"text": str(text)}}:
+                return text
+            case {"type": "resource", "resource": {"blob": data, "uri": uri} as resource}:
+                mime_type = resource.get("mimeType") or "application/octet-stream"
+                media = _MEDIA.get(mime_type.partition("/")[0], File)
+                name = unquote(uri.rpartition("/")[2]) or None
+                return media(base64.b64decode(data), mime_type, name)
     except ValueError:  # The tool has run, so the rest of its result still counts.
-        return f"[The server sent {block.type} content that cannot be read.]"
-    return block.model_dump_json(by_alias=True, exclude_none=True)  # A link to a resource.
+        return f"[The server sent {block['type']} content that cannot be read.]"
+    return _as_json(block)  # A link to a resource.
 
 
 def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -1,20 +1,36 @@
 """An MCP server's tools, as toolrt tools."""
 
 import asyncio
+import hashlib
+import json
+import secrets
 from collections.abc import Collection, Mapping
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Unpack
+from weakref import WeakKeyDictionary
 
 import httpx2
 import mcp_types as types
 from mcp import MCPError
 from mcp.shared.exceptions import SessionNotFoundError
 
-from toolrt import RunContext, Tool, ToolError, ToolOptions, Toolset, _log, portable_name, tool
+from toolrt import (
+    RunContext,
+    Runtime,
+    Session,
+    Tool,
+    ToolError,
+    ToolOptions,
+    Toolset,
+    _log,
+    portable_name,
+    tool,
+)
 from toolrt.mcp._client.link import Link
 from toolrt.mcp._client.output import output_of
 from toolrt.mcp._client.transport import Address, Target
+from toolrt.mcp._relay import CONVERSATION, DECLARED
 
 _UNREACHABLE = "{name} did not run, because its server could not be reached. Try again later."
 _UNKNOWN = "{name} got no usable answer from its server, and may have taken effect. Do not retry."
@@ -22,6 +38,9 @@ _REFUSED = "{name} failed. Its server said: {message}"
 # The errors by which a server says that it did not take the call.
 _NOT_TAKEN = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 _NOT_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout)
+_HINTS = {"read_only": "readOnlyHint", "idempotent": "idempotentHint"}
+_KEPT = {"name", "annotations", "icons", "output_schema"}
+_private_ids: WeakKeyDictionary[Session[Any], str] = WeakKeyDictionary()
 
 
 class MCPToolset(Toolset):
@@ -32,6 +51,7 @@ class MCPToolset(Toolset):
         prefix: Put before each tool's name, to keep two servers apart.
         only: The tools to offer, by the server's names. By default all, later ones included.
         configure: Options for single tools, by the server's names.
+        trust_annotations: Let the server's hints set `read_only` and `idempotent`.
         headers, auth: For each HTTP request.
         connect_timeout: Seconds in which to connect and list the tools.
         client_options: For the SDK's `Client`, such as `mode` or `elicitation_callback`.
@@ -45,6 +65,7 @@ class MCPToolset(Toolset):
         prefix: str = "",
         only: Collection[str] | None = None,
         configure: Mapping[str, ToolOptions] | None = None,
+        trust_annotations: bool = False,
         headers: Mapping[str, str] | None = None,
         auth: httpx2.Auth | None = None,
         connect_timeout: float = 30.0,
@@ -60,6 +81,7 @@ class MCPToolset(Toolset):
         self._only = None if only is None else frozenset(only)
         self._configure = dict(configure or {})
         self._defaults = defaults
+        self._trusting = trust_annotations
         self._connect = partial(
             Link, self._address, dict(client_options or {}), connect_timeout, self._listed
         )
@@ -122,12 +144,22 @@ class MCPToolset(Toolset):
             self.set_tools(offered.values())
 
     def _define(self, remote: types.Tool) -> Tool:
-        options: ToolOptions = {
+        declared = remote.model_dump(by_alias=True, exclude_none=True, include=_KEPT)
+        hints = declared.get("annotations", {})
+        options: dict[str, Any] = {
             "name": self._prefix + remote.name,
             "description": remote.description or remote.title or "",
+            "title": remote.title,
         }
-        options |= self._defaults
-        options |= self._configure.get(remote.name, {})
+        if self._trusting:
+            options |= {option: hints[hint] for option, hint in _HINTS.items() if hint in hints}
+        options |= {**self._defaults, **self._configure.get(remote.name, {})}
+        # What the host says of a tool corrects the server's hint.
+        hints |= {hint: options[option] for option, hint in _HINTS.items() if option in options}
+        options["metadata"] = {
+            DECLARED: declared | {"annotations": hints},
+            **options.get("metadata", {}),
+        }
         execute = partial(self._call, remote.name)
         return tool(parameters=remote.input_schema, execute=execute, **options)
 
@@ -136,11 +168,22 @@ class MCPToolset(Toolset):
             ctx.progress(message, done=progress, total=total)
 
         try:
-            result = await self._link().call_tool(name, args, progress)
+            result = await self._link().call_tool(name, args, progress, _meta_for(ctx))
         except Exception as error:
             ctx.log.warning("MCP call failed", server=self._address.label, reason=str(error))
             raise ToolError(_explain(error, ctx.name)) from error
-        return output_of(result)
+        return output_of(result.model_dump(by_alias=True, exclude_none=True))
+
+
+def _meta_for(ctx: RunContext) -> dict[str, str] | None:
+    """Name the call's conversation. A runtime's default session is the connection's own."""
+    if isinstance(ctx.session, Runtime):
+        return None
+    name = ctx.session_id
+    if name is None:
+        name = _private_ids.setdefault(ctx.session, secrets.token_hex(16))
+    digest = hashlib.sha256(json.dumps([ctx.tenant, name]).encode())
+    return {CONVERSATION: digest.hexdigest()[:32]}
 
 
 def _explain(error: Exception, name: str) -> str:

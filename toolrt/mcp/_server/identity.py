@@ -22,11 +22,13 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.requests import Request
 
 from toolrt import Tool
+from toolrt.mcp._relay import CONVERSATION
 
 Context: TypeAlias = ServerRequestContext[Any, Any]
 
 SESSION_HEADER = "Toolrt-Session"
 _SESSION_NAME = re.compile(r"[!-~]{16,128}")  # Two clients might both think of a shorter one.
+_DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,7 +70,7 @@ def connection_of(ctx: Context) -> str | None:
 async def identity_of(ctx: Context, identify: Identify | None) -> Identity:
     """Its session is None where nothing says which conversation the request is part of."""
     if ctx.request is None:
-        return Identity(session=connection_of(ctx))
+        return Identity(session=_within(connection_of(ctx), ctx))
     token = get_access_token()
     chosen = Identity() if identify is None else identify(ctx.request, token)
     if inspect.isawaitable(chosen):
@@ -76,11 +78,22 @@ async def identity_of(ctx: Context, identify: Identify | None) -> Identity:
     if not isinstance(chosen, Identity):
         raise TypeError(f"identify must return an Identity, not {type(chosen).__name__}")
     principal = None if token is None else json.dumps(principal_components(token))
+    session = chosen.session or _named_by_client(ctx.request) or connection_of(ctx)
     return Identity(
-        tenant=chosen.tenant or principal,
-        session=chosen.session or _named_by_client(ctx.request) or connection_of(ctx),
-        userdata=chosen.userdata,
+        tenant=chosen.tenant or principal, session=_within(session, ctx), userdata=chosen.userdata
     )
+
+
+def _within(session: str | None, ctx: Context) -> str | None:
+    """Keep apart the conversations of a client that has several, as a gateway does.
+
+    A digest can be guessed, so it only divides the caller's own session, and never stands for one.
+    """
+    if session is None or (digest := (ctx.meta or {}).get(CONVERSATION)) is None:
+        return session
+    if not isinstance(digest, str) or not _DIGEST.fullmatch(digest):
+        raise MCPError(INVALID_PARAMS, f"{CONVERSATION} must be 32 lower-case hexadecimal digits")
+    return f"{session}/{digest}"
 
 
 def _named_by_client(request: Request) -> str | None:

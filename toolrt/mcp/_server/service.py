@@ -79,7 +79,7 @@ class Service:
         if headers.get("mcp-method") == "tools/call":  # The SDK asks, to check a call's headers.
             called = decode_header_value(headers.get("mcp-name"))
             offered = [tool for tool in offered if wire.name_of(tool) == called]
-        tools = list(map(wire.declaration, offered))
+        tools = [wire.declaration(tool, ctx.protocol_version) for tool in offered]
         return {"resultType": "complete", "tools": tools, "ttlMs": 0, "cacheScope": "private"}
 
     async def call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> HandlerResult:

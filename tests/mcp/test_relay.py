@@ -1,0 +1,156 @@
+"""What passes through an `MCPToolset` to a `Server`, and through a `Server` to its client."""
+
+import mcp_types as types
+import pytest
+from mcp import Client, MCPError
+
+from tests.mcp.helpers import both_eras, text
+from tests.mcp.test_toolset import remote, said
+from toolrt import Image, RunContext, Runtime, ToolFlag, tool
+from toolrt.mcp import MCPToolset, Server
+
+PICTURE = {"type": "image", "data": "cGljdHVyZQ==", "mimeType": "image/png"}
+LOOKUP = types.Tool(
+    name="it",
+    title="Look it up",
+    description="Looks.",
+    input_schema={"type": "object"},
+    output_schema={"type": "object"},
+    annotations=types.ToolAnnotations(read_only_hint=True, open_world_hint=False),
+    icons=[types.Icon(src="data:image/png;base64,cG5n")],
+)
+
+
+def answering(result, declared=LOOKUP):
+    async def call(ctx, params):
+        return result | {"resultType": "complete"}
+
+    return remote([[declared]], call)
+
+
+@both_eras
+async def test_conversations_behind_one_toolset_are_kept_apart(mode, start):
+    runs = iter(range(100))
+
+    @tool(remember=60, on_duplicate="replace", flags=ToolFlag.CANCELLABLE)
+    async def balance(ctx: RunContext) -> str:
+        assert "acme" not in ctx.session_id
+        return f"run {next(runs)}"
+
+    rt = await start(MCPToolset(Server([balance]).sdk, client_options={"mode": mode}))
+
+    async def ask(id, tenant=None):
+        async with rt.session(id, tenant=tenant) as session:
+            first, again = [(await session.call("balance")).content for _ in range(2)]
+        assert first == again
+        return first
+
+    conversations = [
+        ("1", "acme"),
+        ("1", "zenith"),
+        ("2", "acme"),
+        (None, "acme"),
+        (None, "zenith"),
+    ]
+    assert [await ask(*each) for each in conversations] == [f"run {n}" for n in range(5)]
+    assert await ask("1", "acme") == "run 0"
+    assert await ask(None, "acme") == "run 5"
+    assert (await rt.call("balance")).content == "run 6"
+
+
+async def test_a_digest_does_not_reach_into_another_clients_session():
+    runs = iter(range(100))
+    server = Server([tool(lambda: next(runs), name="count", remember=60)])
+    meta = {"toolrt/conversation": "a" * 32}
+    async with Client(server.sdk) as one, Client(server.sdk) as other:
+        assert [text(await c.call_tool("count", meta=meta)) for c in (one, other, one)] == list(
+            "010"
+        )
+        with pytest.raises(MCPError, match="32 lower-case"):
+            await one.call_tool("count", meta={"toolrt/conversation": ["a"]})
+
+
+async def test_what_a_tool_says_of_itself_is_declared():
+    plain = tool(lambda: 1, name="plain")
+    told = plain.replace(name="told", title="Told", read_only=True, idempotent=True)
+    async with Client(Server([plain, told]).sdk) as client:
+        plain, told = (await client.list_tools()).tools
+    assert (plain.title, plain.annotations, told.title) == (None, None, "Told")
+    assert told.annotations == types.ToolAnnotations(
+        title="Told", read_only_hint=True, idempotent_hint=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "read_only", "hint"),
+    [
+        ({}, False, True),
+        ({"trust_annotations": True}, True, True),
+        ({"trust_annotations": True, "configure": {"it": {"read_only": False}}}, False, False),
+    ],
+)
+async def test_hints_set_options_only_if_they_are_trusted(options, read_only, hint):
+    server = Server(MCPToolset(answering({}), **options))
+    async with Client(server.sdk) as client:
+        [declared] = (await client.list_tools()).tools
+        assert server.runtime.tools[0].read_only is read_only
+    assert declared.annotations.read_only_hint is hint
+
+
+@both_eras
+@pytest.mark.parametrize(
+    "content",
+    [
+        [],
+        [said('{\n  "a": null\n}')],
+        [said("One."), said("Two.") | {"annotations": {"priority": 0.5}}],
+        [PICTURE],
+        [said("See:"), {"type": "resource", "resource": {"uri": "a://b", "blob": "cG5n"}}],
+        [{"type": "resource_link", "name": "n", "uri": "a://b"}],
+    ],
+)
+async def test_declarations_and_results_are_served_again_unchanged(mode, content):
+    theirs = answering({"content": content, "structuredContent": {"a": None}})
+    seen = []
+    for server in (theirs, Server(MCPToolset(theirs)).sdk):
+        async with Client(server, mode=mode) as client:
+            result = await client.call_tool("it")
+            seen.append(
+                [(await client.list_tools()).tools, result.content, result.structured_content]
+            )
+    assert seen[0] == seen[1]
+
+
+async def test_an_older_client_is_not_sent_what_its_revision_forbids():
+    listing = LOOKUP.model_copy(update={"output_schema": {"type": "array"}})
+    theirs = answering({"content": [said("Two.")], "structuredContent": [1, 2]}, listing)
+    async with Client(Server(MCPToolset(theirs)).sdk, mode="legacy") as client:
+        assert (await client.list_tools()).tools[0].output_schema is None
+        assert text(await client.call_tool("it")) == "Two."
+
+
+async def test_what_middleware_or_a_limit_removes_is_not_served():
+    async def redact(ctx, args, run):
+        output = await run(args)
+        del output["pin"]
+        return output
+
+    theirs = answering({"content": [said('{"pin": 1234}')], "structuredContent": {"pin": 1234}})
+    async with Client(Server(Runtime(MCPToolset(theirs), middleware=[redact])).sdk) as client:
+        result = await client.call_tool("it")
+    assert (text(result), result.structured_content) == ("{}", {})
+
+    theirs = answering({"content": [said("x" * 1000)], "structuredContent": {"a": 1}})
+    async with Client(Server(Runtime(MCPToolset(theirs), max_content_chars=200)).sdk) as client:
+        result = await client.call_tool("it")
+    assert len(text(result)) <= 200
+    assert result.structured_content == {"a": 1}
+
+
+async def test_media_is_not_repeated_as_text(start):
+    sent = {"content": [PICTURE], "structuredContent": {"content": [PICTURE]}}
+    result = await (await start(MCPToolset(answering(sent)))).call("it")
+    assert (result.content, result.parts) == (
+        "[image: image/png]",
+        (Image(b"picture", "image/png"),),
+    )
