@@ -1,10 +1,20 @@
 import asyncio
+import gc
 import sys
 
 import hypothesis
 import pytest
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    # A busy machine must not fail a test.
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    # Some tests fail a property on purpose, and explaining a failure takes seconds.
+    phases=set(hypothesis.Phase) - {hypothesis.Phase.explain},
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -30,6 +40,18 @@ def pytest_addoption(parser):
         choices=LOOPS,
         help="an event loop to run the async tests on; may be repeated (default: asyncio)",
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from scanning the SDKs and frameworks again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_asyncio_loop_factories(config, item):

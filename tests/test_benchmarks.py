@@ -32,12 +32,6 @@ async def pay(cents: int) -> str:
     return "paid"
 
 
-@pytest.fixture(autouse=True)
-def thaw():
-    yield
-    gc.unfreeze()
-
-
 def run_of(*rows):
     return Run({"Python": "3"}, [Section("some", "Some", list(rows))])
 
@@ -228,6 +222,8 @@ async def test_the_soak_notices_a_leak_and_a_stray_task(monkeypatch):
         tasks.append(asyncio.create_task(asyncio.Event().wait()))
         return await converse(*args)
 
+    gc.collect()
+    gc.freeze()  # The soak collects often, and need not scan what earlier tests left.
     monkeypatch.setattr(soak.episodes, "conversation", leaky)
     memory, strays = await soak.soak(calls=20, sessions=10)
     for task in tasks:

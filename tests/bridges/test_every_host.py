@@ -107,7 +107,7 @@ async def test_runs_that_share_a_bridge_do_not_share_a_barrier(serve):
     other = copy.copy(host)
     other.history, other.thread = [], {"configurable": {"thread_id": "2"}}
     host.script.append([call("book", "b")])
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(60):
         await other.run()
     assert (book.finished, pay.finished) == (["b"], [])
     pay.open.set()

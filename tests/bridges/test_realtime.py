@@ -119,7 +119,7 @@ async def test_a_response_is_one_turn_although_its_calls_come_one_by_one(
     runtime = await start(book.tool)
     model = RealtimeServer(runtime, "ab", "cd")
     async with (
-        asyncio.timeout(10),
+        asyncio.timeout(60),
         serve(model.handle, "127.0.0.1", 0) as server,
         client(runtime, f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"),
     ):

@@ -2,13 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.effort import cases
 from tests.proof import schedules
 from toolrt import Status
 
 
 @pytest.mark.parametrize("first", [0, 1000])
 def test_the_promises_hold_under_seeded_schedules(first):
-    statuses, failed = schedules.run(range(first, first + 1000))
+    statuses, failed = schedules.run(range(first, first + cases(400, full=1000)))
     assert not failed, schedules.explain(*min(failed.items()))
     assert statuses.keys() == set(Status) - {Status.RUNNING}
 
@@ -27,14 +28,14 @@ def test_the_promises_hold_in_rare_schedules(seed):
     assert not failed, schedules.explain(seed, failed[seed])
 
 
-@settings(max_examples=200)
+@settings(max_examples=cases(40, full=200))
 @given(st.data())
 def test_the_promises_hold_when_hypothesis_chooses(data):
     schedules.Schedule.draw(lambda options: data.draw(st.sampled_from(options))).check()
 
 
 def test_a_schedule_always_runs_the_same_way():
-    for seed in range(300):
+    for seed in range(cases(60, full=300)):
         first, second = (schedules.Schedule.numbered(seed).check().timeline for _ in range(2))
         assert first == second
 

@@ -1,4 +1,4 @@
-"""A pytest plugin that gets mutmut each verdict quickly. See docs/mutation.md."""
+"""A pytest plugin that gets mutmut each verdict quickly. See docs/contributing.md."""
 
 import os
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, NaiveDatetime
 from typing_extensions import TypedDict
 
+from tests.effort import cases
 from toolrt import ToolCall, Toolset, testing, tool
 from toolrt.testing import Call, CallAll, Close, Scenario, Shutdown, Tick, Wait, scenarios, simulate
 from toolrt.testing._schemas import from_parameters
@@ -205,7 +206,7 @@ def test_a_timeline_pastes_back(scenario):
 
 @pytest.mark.parametrize("forced", [False, True])
 def test_closes_are_forced_only_on_request(forced):
-    drawn = sample(scenarios([book], forced_closes=forced), 300)
+    drawn = sample(scenarios([book], forced_closes=forced), cases(100, full=300))
     steps = [step for scenario in drawn for step in scenario.steps]
     assert any(getattr(step, "timeout", None) is not None for step in steps) == forced
 

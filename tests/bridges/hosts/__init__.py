@@ -46,7 +46,7 @@ class Host:
 
     async def until(self, holds):
         """Wait until the model's latest request is as described, and give it."""
-        async with asyncio.timeout(10):
+        async with asyncio.timeout(60):
             while not (self.requests and holds(self.requests[-1])):
                 if self._run is not None and self._run.done():
                     self._run.result()
