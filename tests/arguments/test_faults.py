@@ -68,6 +68,22 @@ async def test_a_union_is_explained_by_the_member_that_was_meant():
     ]
 
 
+@pytest.mark.parametrize(
+    ("annotation", "sent", "ending"),
+    [
+        (list[str], "museum", 'array, such as ["museum"]'),
+        (set[int], 7, "array, such as [7]"),
+        (list[str], '["museum', "array"),
+        (str, 5003, 'string, such as "5003"'),
+        (str, 1.10, "string, in quotes"),
+    ],
+)
+async def test_the_wanted_form_is_shown(annotation, sent, ending):
+    for subject in forms(annotation):
+        (fault,) = await refused(subject, {"x": sent})
+        assert fault.endswith(ending)
+
+
 async def test_a_path_names_no_validator_function():
     assert await refused(typed_field(bool | date), {"x": 5}) == [
         "x.bool: Input should be a valid boolean",

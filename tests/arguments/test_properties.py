@@ -52,6 +52,22 @@ def test_an_object_is_read_exactly_when_it_has_one_meaning(members):
             parse_object(written(members))
 
 
+plain_text = st.text("ab'\"\\\n\t,]} é") | st.sampled_from(["True", "None"])
+plain_data = st.recursive(
+    st.none() | st.booleans() | st.integers() | plain_text,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(plain_text, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(plain_text, plain_data, min_size=1, max_size=3), st.data())
+def test_loose_text_is_read_as_meant_and_never_completed(meant, data):
+    for text in repr(meant), json.dumps(meant)[:-1] + ",}":
+        assert same(parse_object(text)[0], meant)
+        with pytest.raises(InvalidArguments):
+            parse_object(text[: data.draw(st.integers(1, len(text) - 1))])
+
+
 @given(st.lists(st.dictionaries(keys, st.lists(words | st.booleans() | st.integers(0, 1)))))
 def test_identities_are_equal_exactly_when_objects_are(objects):
     canonical = {json.dumps(each, sort_keys=True) for each in objects}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from datetime import date, datetime, timedelta
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Annotated, Any, Literal
 
 import pytest
@@ -35,6 +35,10 @@ class Dog(BaseModel):
 @dataclasses.dataclass
 class Aliased:
     from_: Annotated[int, Field(alias="from")] = 7
+
+
+class Units(StrEnum):
+    IMPERIAL = "imperial"
 
 
 class Level(IntEnum):
@@ -69,6 +73,18 @@ def forms(annotation):
         (Stop, {"city": "A", "nights": None, "note": None}, {"city": "A", "note": None}),
         (list[Stop] | None, [{"city": "A", "nights": None}], [{"city": "A"}]),
         (Aliased, {"from": None}, {}),
+        (Literal["metric", "imperial"], "IMPERIAL", "imperial"),
+        (list[Units] | None, [" Imperial"], ["imperial"]),
+        (Literal["none", "all"] | None, "None", "none"),
+        (int | None, "null", None),
+        (Units | None, "null", None),
+        (list[int] | None, "None", None),
+        (list[str], "['a', \"it's\",]", ["a", "it's"]),
+        (dict[str, bool | None], "{'a': True, 'b': None}", {"a": True, "b": None}),
+        (Stop, {"city": "", "nights": "", "note": ""}, {"city": "", "note": ""}),
+        (Stop, {"city": "A", "nights": "null"}, {"city": "A"}),
+        (Stop, {"properties": {"city": "A", "nights": "2"}}, {"city": "A", "nights": 2}),
+        (Cat | Dog, {"kind": "Cat", "age": 3}, {"kind": "cat", "age": 3}),
         (Cat | Dog, {"kind": "cat", "age": "3", "tag": None}, {"kind": "cat", "age": 3}),
         (Cat | Dog, {"kind": "dog", "age": "3", "tag": "4"}, {"kind": "dog", "age": "3", "tag": 4}),
     ],
@@ -79,7 +95,7 @@ async def test_a_slip_gives_the_same_as_clean_input(annotation, sent, clean):
 
 
 @pytest.mark.parametrize("annotation", [str, str | int | bool | list[int], Any])
-@pytest.mark.parametrize("text", ["3", "true", "[1]", "{}", "null", "NaN"])
+@pytest.mark.parametrize("text", ["3", "true", "[1]", "{}", "null", "NaN", "", "['a']"])
 async def test_a_real_string_survives_a_repair_beside_it(annotation, text):
     for subject in forms(tuple[annotation, list[int]]):
         args = to_jsonable_python(await accepted(subject, {"x": [text, "[1]"]}))
@@ -93,7 +109,14 @@ async def test_a_real_string_survives_a_repair_beside_it(annotation, text):
         (int, 3.5),
         (int, "1,000"),
         (int, ""),
-        (int | None, "null"),
+        (int, "null"),
+        (int | None, ""),
+        (int | None, "none"),
+        (Literal["mb", "MB"], "Mb"),
+        (Literal["metric"], "metrics"),
+        (list[str], "['a', 'b'"),
+        (Stop, {"city": "A", "properties": {"nights": 2}}),
+        (Stop, {"not": {"city": "A"}}),
         (float, "NaN"),
         (float, "-inf"),
         (float, "1e999"),
@@ -154,6 +177,21 @@ async def test_a_signature_still_builds_its_types(annotation, sent, expected):
     assert same(await accepted(typed_field(annotation), {"x": sent}), {"x": expected})
 
 
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        int, bool, Units, list[str], date, int | None, Stop | None,
+        Annotated[str, Field(min_length=1)], Annotated[str, Field(pattern="^[A-Z]+$")],
+    ],
+)  # fmt: skip
+async def test_an_empty_string_that_cannot_be_the_value_is_left_out(annotation):
+    assert await accepted(typed_field(annotation, "default"), {"x": ""}) == {"x": "default"}
+
+
+async def test_null_in_quotes_is_no_date():
+    assert await accepted(typed_field(date | None), {"x": "null"}) == {"x": None}
+
+
 async def test_null_for_an_optional_parameter_is_its_default():
     assert await accepted(typed_field(int, 5), {"x": None}) == {"x": 5}
     assert await accepted(typed_field(int | None, 5), {"x": None}) == {"x": None}
@@ -166,10 +204,9 @@ async def test_a_signature_names_an_unknown_key(value):
 
 
 async def test_a_users_model_decides_for_itself():
-    sent = {"city": "A", "nights": True, "unknown": 1}
+    sent = {"city": "A", "nights": True}
     assert await accepted(raw(Stop), sent) == Stop(city="A")
     assert await accepted(typed_field(Stop), {"x": sent}) == {"x": Stop(city="A")}
-    assert await accepted(typed_field(Aliased), {"x": {"unknown": 1}}) == {"x": Aliased()}
 
 
 async def test_a_users_model_is_left_as_it_was():

@@ -16,7 +16,7 @@ from typing_extensions import TypedDict
 
 from tests.arguments.helpers import accepted, echo, refused, same, typed_field
 from toolrt import tool
-from toolrt._arguments import InvalidArguments
+from toolrt._arguments import InvalidArguments, parse
 
 Word = enum.Enum("Word", {"A": "a", "ONE": "1"})
 Number = enum.Enum("Number", {"ZERO": 0, "ONE": 1})
@@ -130,15 +130,26 @@ def test_each_structure_is_read_alike(text):
         assert_no_difference(subject, text)
 
 
+@given(objects(st.sampled_from(VALUES)), st.sampled_from([0, 5000]))
+def test_the_parser_s_shortcut_changes_nothing(text, padding):
+    text += " " * padding
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parse, "_is_flat_and_clear", lambda text, data: False)
+        expected = outcome(parse.parse_object, text)
+    assert same(outcome(parse.parse_object, text), expected)
+
+
 @pytest.mark.parametrize(
     ("last", "problem"),
     [
         ('{"a":1,"a":2}', "Sent twice"),
         ('{"a":1,"b":"x","b":"y"}', "Sent twice"),
+        ('{"a":1,"other":1}', "x[1000].other: Extra"),
+        ('{"a":1,"b":"x:y","other":1}', "x[1000].other: Extra"),
         ('{"a":1,"other":1e999}', "finite"),
         ('{"a":1,"other":' + "[" * 198 + "]" * 198 + "}", "too deep"),
     ],
-    ids=["required", "optional", "infinite", "deep"],
+    ids=["required", "optional", "unknown", "unknown and a colon", "infinite", "deep"],
 )
 async def test_a_fault_in_the_last_of_many_records(last, problem):
     text = '{"x":[' + '{"a":1},' * 1000 + last + "]}"

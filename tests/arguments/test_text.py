@@ -43,6 +43,9 @@ WRAPPED = [
     json.dumps(f"```json\n{CLEAN}\n```"),
     f"\ufeff{CLEAN}",
     CLEAN.encode("utf-8-sig"),
+    repr(json.loads(CLEAN)),
+    json.dumps(repr(json.loads(CLEAN))),
+    '{"x": "é ``` y",\n}',
     '{"x": "é ``` y", "x": "é ``` y"}',
 ]
 
@@ -63,7 +66,7 @@ async def test_wrappers_are_removed(subject):
 
 @every_kind
 async def test_no_prefix_of_an_object_runs(subject):
-    for whole in (CLEAN, json.dumps(CLEAN), f"```json\n{CLEAN}\n```"):
+    for whole in (CLEAN, "{'x': 'a\n}',}", json.dumps(CLEAN), f"```json\n{CLEAN}\n```"):
         for end in range(1, len(whole)):
             assert await refused(subject, whole[:end])
 
@@ -75,9 +78,17 @@ async def test_no_prefix_of_an_object_runs(subject):
         ('{"x": "a', "cut off"),
         ('{"x": "a"}{"x": "b"}', "one object"),
         ('{"x": "a"} Done!', "one object"),
-        ("{'x': 'a'}", "key must be a string"),
-        ('{"x": "a",}', "trailing comma"),
-        ('{"x": "a\nb"}', "control character"),
+        ("{x: 'a'}", "key must be a string"),
+        ("{'x': 'it's'}", "expected `,` or `}`"),
+        ("{'x': ['a' 'b']}", "expected `,` or `]`"),
+        ("{'x': 'a',", "cut off"),
+        ("{'x': 'a\\'}", "cut off"),
+        ('{"x": [,]}', "expected value"),
+        ('{"x": [1,,]}', "Invalid JSON"),
+        ('{"x": "a\x00b"}', "control character"),
+        ("{'x': 'a', \"x\": 'b'}", "x: Sent twice"),
+        ("{'x': 1e999,}", "x: Input should be a finite number"),
+        ("{'x': " + "[" * 200 + "]" * 200 + "}", "200 levels"),
         ("```true```", "Invalid JSON"),
         ("[]", "not an array"),
         ([{"x": "a"}], "not an array"),

@@ -23,6 +23,10 @@ def documented(docstring):
         "Parameters\n----------\ncity : str\n    Where.",
         ":param city: Where.\n:raises KeyError: Never.",
         "@param city: Where.",
+        "Keyword Args:\n    city: Where.",
+        "Args:\n    town: Other.\n\nKeyword Arguments:\n    city: Where.",
+        "Keyword Args:\n    city: Where.\n\nArgs:\n    town: Other.",
+        "Parameters\n---\nto : str\n    Other.\n\nOther Parameters\n-----\ncity : str\n    Where.",
         "Args:\n    - city: Where.",
         "Args:\n    `city`: Where.",
         "Parameters\n----------\ntown, city : str\n    Where.",
@@ -38,7 +42,7 @@ def test_each_style(section):
         "",
         "Find it.\n\nUse when:\n- asked\n- told: twice",
         "Find it.\n\nArgs:\n    city - where",
-        "Args:\ncity: Where.",
+        "Find it.\n\nArgs:\ncity: Where.",
         "Find it.\n\nNote:\n    Never call it twice.",
         "Find it.\n\nExamples:\n    find('Oslo')",
     ],
@@ -53,6 +57,20 @@ def test_prose_is_kept_whole(text):
 def test_advice_after_the_parameters_is_kept(advice):
     docstring = f"Find it.\n\nArgs:\n    city: Where.\n\n{advice}"
     assert documented(docstring) == (f"Find it.\n\n{advice}", "Where.")
+
+
+@pytest.mark.parametrize(
+    ("docstring", "description"),
+    [
+        ("Args:\n        city: Where.\n    ", ""),
+        ("\n    Args:\n        city: Where.\n    ", ""),
+        ("Args:\n        town: Of\n            birth.\n        city: Where.", ""),
+        ("Args:\n        city: Where.\n\n    Returns:\n        A list.\n    ", ""),
+        ("Args:\n    city: Where.\n\n    Note: costly.", "Note: costly."),
+    ],
+)
+def test_a_docstring_may_open_with_its_parameters(docstring, description):
+    assert documented(docstring) == (description, "Where.")
 
 
 def test_what_is_explicit_wins():

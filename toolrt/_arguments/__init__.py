@@ -1,15 +1,18 @@
 """From what a model sent to what a body may run with: parse, validate, repair, or refuse.
 
-`text` gives JSON text of a bounded size. `typed` validates it against Python types and `raw`
-against a JSON Schema. Both `parse` it, check it, and if that fails `repair` it and check once more.
-`flat` and `records` are `typed`'s shortcuts for clean arguments.
+In reading order:
+
+- `parse` gives one JSON object of a bounded size, or a fault.
+- `shape` says what a JSON Schema allows at each place, and `repair` mends slips by that.
+- `raw` validates against a JSON Schema, and `patterns` bounds its regular expressions.
+- `typed` validates against Python types, with a validator from `core_schema`. `shortcuts` does
+  the same for clean arguments, sooner.
+- `fingerprint` tells whether two calls have equal arguments.
 """
 
 from toolrt._arguments.confirmation import CONFIRM, split_confirmation, with_confirmation
-from toolrt._arguments.faults import InvalidArguments
 from toolrt._arguments.fingerprint import DIGEST_LENGTH, digest, fingerprint, identity
-from toolrt._arguments.parse import parse_object
-from toolrt._arguments.text import as_text
+from toolrt._arguments.parse import InvalidArguments, as_text, parse_object
 
 __all__ = [
     "CONFIRM",

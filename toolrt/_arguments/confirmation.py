@@ -2,8 +2,7 @@
 
 from pydantic_core import to_json
 
-from toolrt._arguments.faults import InvalidArguments, fault
-from toolrt._arguments.parse import parse_object, refuse_rounding
+from toolrt._arguments.parse import InvalidArguments, fault, parse_object, refuse_rounding
 from toolrt._arguments.repair import decode
 from toolrt._arguments.shape import Schema
 

@@ -20,8 +20,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from toolrt._arguments.faults import InvalidArguments
-from toolrt._arguments.parse import parse_object
+from toolrt._arguments.parse import InvalidArguments, parse_object
 
 __all__ = ["DIGEST_LENGTH", "digest", "fingerprint", "identity"]
 

@@ -1,16 +1,29 @@
-"""Validates against a raw JSON Schema, through jsonschema-rs."""
+"""Validates against a raw JSON Schema. jsonschema-rs is slow to load, so import this late.
 
+jsonschema-rs says quickly whether a value is valid. Asked why, it gathers every fault under every
+branch of every union, which can take minutes and gigabytes. So `Explainer` follows the invalid
+parts down one branch, and asks only about one small thing at a time.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import jsonschema_rs
+from pydantic_core import to_json
 
-from toolrt._arguments.explain import Explainer
-from toolrt._arguments.faults import InvalidArguments, fault
-from toolrt._arguments.parse import parse_object
-from toolrt._arguments.repair import repair
-from toolrt._arguments.shape import Outline, Schema
-
-__all__ = ["RawParameters"]
+from toolrt._arguments.parse import (
+    MAX_FAULTS,
+    InvalidArguments,
+    Path,
+    fault,
+    parse_object,
+    wanted_form,
+)
+from toolrt._arguments.patterns import compile_options, time_limit
+from toolrt._arguments.repair import repair, unwrap
+from toolrt._arguments.shape import Choices, Outline, Schema, Shape, narrow
 
 # A schema that names no draft may still use an older one's tuple `items`. The newest draft that
 # can read it ignores the fewest of its keywords.
@@ -18,6 +31,24 @@ _OLDER_DRAFTS = (
     "https://json-schema.org/draft/2019-09/schema",
     "http://json-schema.org/draft-07/schema#",
 )
+# The keywords that hold no subschema, apart from those that are reported in our own words.
+_ASSERTIONS = {
+    "const", "dependentRequired", "enum", "exclusiveMaximum", "exclusiveMinimum", "maxItems",
+    "maxLength", "maxProperties", "maximum", "minItems", "minLength", "minProperties", "minimum",
+    "multipleOf", "pattern", "uniqueItems",
+}  # fmt: skip
+_NAMES: dict[type, str] = {
+    str: "a string",
+    float: "a number",
+    int: "an integer",
+    bool: "a boolean",
+    list: "an array",
+    dict: "an object",
+    type(None): "null",
+}
+# Each level validates what is below it again, so long text is not followed as far down.
+_CHARACTERS_TO_REVISIT = 12_000_000
+_MAX_LEVELS = 64
 
 
 class RawParameters:
@@ -27,30 +58,36 @@ class RawParameters:
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
-        drafted, validator = _compile(schema)
+        drafted, validator, options = _compile(schema)
         self.outline = Outline(drafted)
-        self._is_valid = validator.is_valid
-        self.explain = Explainer(drafted, self.outline).explain
+        self.is_valid: Callable[[Any], bool] = validator.is_valid
+        self.explain: Callable[[Any, int], list[str]] = Explainer(
+            drafted, self.outline, options
+        ).explain
+        if "keywords" in options:
+            self.is_valid, self.explain = time_limit(self.is_valid), time_limit(self.explain)
 
     def validate(self, text: str) -> dict[str, Any]:
         data, text = parse_object(text)
-        if self._is_valid(data):
+        if self.outline.is_silent_on_extras:
+            data, text = unwrap(data, text, self.outline)
+        if self.is_valid(data):
             return data
         if repaired := repair(data, self.outline):
             data, text = repaired
-            if self._is_valid(data):
+            if self.is_valid(data):
                 return data
         raise InvalidArguments(*self.explain(data, len(text)))
 
 
-def _compile(schema: Schema) -> tuple[Schema, jsonschema_rs.Validator]:
+def _compile(schema: Schema) -> tuple[Schema, jsonschema_rs.Validator, dict[str, Any]]:
+    """Give the schema with its draft named, its validator, and the options that compiled it."""
+    options = {"offline": True, "validate_formats": False, **compile_options(schema)}
     problems = []
     older = () if "$schema" in schema else _OLDER_DRAFTS
     for drafted in (schema, *({"$schema": draft, **schema} for draft in older)):
         try:
-            return drafted, jsonschema_rs.validator_for(
-                drafted, offline=True, validate_formats=False
-            )
+            return drafted, jsonschema_rs.validator_for(drafted, **options), options
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             path = getattr(error, "instance_path", ())
             problems.append(fault(["schema", *path], getattr(error, "message", str(error))))
@@ -58,3 +95,126 @@ def _compile(schema: Schema) -> tuple[Schema, jsonschema_rs.Validator]:
         "parameters must be a valid JSON Schema, with all that it refers to under its own $defs, "
         f"because nothing is fetched. {problems[0]}"
     )
+
+
+class Explainer:
+    """Explains refusals by one schema. It compiles nothing until there is one."""
+
+    def __init__(self, schema: Schema, outline: Outline, options: dict[str, Any]) -> None:
+        self._schema = schema
+        self._options = options
+        self._outline = outline
+        self._assertions: dict[int, jsonschema_rs.Validator] = {}
+
+    def explain(self, data: Any, size: int) -> list[str]:
+        """List the faults of data that came from text of this size. Valid data has none."""
+        if self._is_valid(data, [self._schema]):
+            return []
+        levels = min(_MAX_LEVELS, max(4, _CHARACTERS_TO_REVISIT // size))
+        return list(islice(self._faults(data, [self._schema], (), levels), MAX_FAULTS))
+
+    @cached_property
+    def _validators(self) -> dict[int, jsonschema_rs.Validator]:
+        """A validator for each subschema, by its id."""
+        compiled = jsonschema_rs.validator_map_for(self._schema, **self._options)
+        pointers = compiled.keys()
+        targets = ((self._outline.resolve(p.replace("%", "%25")), p) for p in pointers)
+        return {id(target): compiled[p] for target, p in targets if isinstance(target, dict)}
+
+    @cached_property
+    def _has_references(self) -> bool:
+        written = to_json(self._schema)
+        return any(word in written for word in (b'"$ref"', b'"$dynamicRef"', b'"$recursiveRef"'))
+
+    def _is_valid(self, value: Any, schemas: list[Any]) -> bool:
+        for schema in schemas:
+            validator = self._validators.get(id(schema))
+            if schema is False or (validator is not None and not validator.is_valid(value)):
+                return False
+        return True
+
+    def _faults(self, value: Any, schemas: list[Any], path: Path, levels: int) -> Iterator[str]:
+        """Yield at least one fault of a value that is known to be invalid."""
+        choices = self._outline.choices(schemas)
+        kind = int if type(value) is float and value.is_integer() else type(value)
+        fitting = tuple(shape for shape in choices if kind in shape.types)
+        if not fitting:
+            forms = (wanted_form(value, k) for k in (list, str) if _takes_any(choices, k))
+            yield fault(path, _expected(choices) + next(filter(None, forms), ""))
+            return
+        if kind is dict:
+            fitting = narrow(fitting, value)
+        found = False
+        for problem in self._against(fitting, value, path, levels):
+            found = True
+            yield problem
+        if not found:
+            yield from self._ask_library(value, schemas, path)
+
+    def _against(self, fitting: Choices, value: Any, path: Path, levels: int) -> Iterator[str]:
+        shape = fitting[0]
+        if all(other.values is not None for other in fitting):
+            if not any(value in (other.values or ()) for other in fitting):
+                yield fault(path, _expected(fitting))
+            return
+        if type(value) is dict and len(fitting) > 1:
+            for key in shape.tags.keys() & value.keys():
+                if all(value[key] not in other.tags.get(key, [value[key]]) for other in fitting):
+                    tags = tuple(tag for other in fitting for tag in other.member(key))
+                    yield fault((*path, key), _expected(tags))
+                    return
+        for part in shape.parts:
+            for error in self._asserting(part).iter_errors(value):
+                yield fault(path, error.message)
+        if type(value) is dict:
+            for key in sorted(shape.required - value.keys()):
+                yield fault((*path, key), "Field required")
+        if levels:
+            for step, item, schemas in _children(shape, value):
+                if not self._is_valid(item, schemas):
+                    yield from self._faults(item, schemas, (*path, step), levels - 1)
+
+    def _asserting(self, part: Schema) -> jsonschema_rs.Validator:
+        if id(part) not in self._assertions:
+            own = {keyword: part[keyword] for keyword in part.keys() & _ASSERTIONS}
+            draft = jsonschema_rs.validator_cls_for(self._schema)
+            self._assertions[id(part)] = draft(own, mask="Input", **self._options)
+        return self._assertions[id(part)]
+
+    def _ask_library(self, value: Any, schemas: list[Any], path: Path) -> Iterator[str]:
+        """Explain the rarer keywords, such as `not` and `if`, where that cannot cost much."""
+        written = to_json(value)
+        containers = written.count(b"[") + written.count(b"{")
+        if len(written) > 4096 or (containers > 4 and self._has_references):
+            yield fault(path, "Something in this value does not match the schema")
+            return
+        for validator in filter(None, (self._validators.get(id(schema)) for schema in schemas)):
+            for error in validator.iter_errors(value):
+                yield fault((*path, *error.instance_path), error.message)
+
+
+def _children(shape: Shape, value: Any) -> Iterator[tuple[str | int, Any, list[Any]]]:
+    if type(value) is dict:
+        for key, item in value.items():
+            yield key, item, shape.member_schemas(key)
+    elif type(value) is list:
+        rest = shape.item_schemas(shape.prefix)
+        for index, item in enumerate(value):
+            yield index, item, shape.item_schemas(index) if index < shape.prefix else rest
+
+
+def _expected(choices: Choices) -> str:
+    options: list[str] = []
+    for shape in choices:
+        if shape.values is not None:
+            options += (to_json(value).decode() for value in shape.values)
+        else:
+            kinds = shape.types - {int} if float in shape.types else shape.types
+            options += (name for kind, name in _NAMES.items() if kind in kinds)
+    if not options:
+        return "Extra inputs are not permitted"
+    return f"Input should be {' or '.join(dict.fromkeys(options))}"
+
+
+def _takes_any(choices: Choices, kind: type) -> bool:
+    return any(kind in shape.types and shape.values is None for shape in choices)

@@ -5,6 +5,7 @@ and that is what makes a repair safe. Keywords that it does not know constrain n
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import chain, product
 from threading import Lock
@@ -12,8 +13,6 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
-
-__all__ = ["Choices", "Outline", "Schema", "Shape", "join", "listed", "narrow"]
 
 Schema: TypeAlias = dict[str, Any]
 Choices: TypeAlias = tuple["Shape", ...]
@@ -30,12 +29,19 @@ _TYPES: dict[str, set[type]] = {
     "object": {dict},
 }
 _ANY: set[type] = set(chain(*_TYPES.values()))
+_EXTRAS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
+# pydantic checks these, and takes neither "" nor "null" for any of them.
+_STRICT_FORMATS = (
+    "date", "date-time", "duration", "email", "ipv4", "ipv6", "ipvanyaddress", "time", "uri",
+    "uuid", "uuid4", "uuid7",
+)  # fmt: skip
 
 
 class Outline:
     """The shapes of one schema, each made once, when it is first needed."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, *, checks_formats: bool = False) -> None:
+        self.checks_formats = checks_formats
         self._schema = schema
         self._shapes: dict[frozenset[int], Shape] = {}
         self._choices: dict[tuple[int, ...], Choices] = {}
@@ -45,6 +51,10 @@ class Outline:
         # Up to draft-07, a $ref silences the keywords beside it.
         self._ref_is_alone = "/draft-0" in str(schema.get("$schema"))
         self.root = self.choices([schema])
+        # Other keys are allowed at the top only because the schema does not mention them.
+        self.is_silent_on_extras = all(
+            _EXTRAS.isdisjoint(part) for shape in self.root for part in shape.parts
+        )
 
     def choices(self, schemas: list[Any]) -> Choices:
         """Give the shapes of a value that has to meet all of these subschemas."""
@@ -120,6 +130,20 @@ class Shape:
             kinds = set(map(type, self.values))
             types &= (kinds | {int}) if float in kinds else kinds
         return types
+
+    def allows_word(self, word: str) -> bool:
+        """Whether a string of a few letters, such as "" or "null", could be valid here."""
+        if str not in self.types or (self.values is not None and word not in self.values):
+            return False
+        for part in self.parts:
+            if self._outline.checks_formats and part.get("format") in _STRICT_FORMATS:
+                return False
+            with suppress(TypeError, SchemaError):
+                if not part.get("minLength", 0) <= len(word) <= part.get("maxLength", len(word)):
+                    return False
+                if not _matcher(part.get("pattern", ""))(word):
+                    return False
+        return True
 
     @cached_property
     def required(self) -> set[str]:
