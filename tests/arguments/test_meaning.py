@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from tests.arguments.helpers import accepted, echo, raw, raw_field, refused, typed_field
 from toolrt import tool
-from toolrt._arguments import patterns
+from toolrt._arguments import raw as raw_schemas
 
 
 class Filter(BaseModel):
@@ -130,6 +130,7 @@ class Code(str):
         Annotated[str, Field(json_schema_extra={"enum": ["a"]})],
         Annotated[str, Field(json_schema_extra=lambda schema: schema.update(enum=["a"]))],
         Annotated[str, WithJsonSchema({"type": "string", "enum": ["a"]})],
+        Annotated[str, Field(json_schema_extra={"enum": ["a"], "required": True})],
         Code,
     ],
 )
@@ -220,7 +221,7 @@ async def test_python_s_own_rules_still_hold():
 async def test_a_string_that_was_not_checked_never_passes(monkeypatch):
     subject = raw_field({"not": {"pattern": PASSWORD}})
     assert TOO_LONG in (await refused(subject, {"x": "A" * 200_000}))[0]
-    monkeypatch.setattr(patterns, "_MAX_SECONDS", -1)
+    monkeypatch.setattr(raw_schemas, "_MAX_SECONDS", -1)
     assert TOO_LONG in (await refused(subject, {"x": "a"}))[0]
 
 

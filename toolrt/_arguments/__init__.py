@@ -4,9 +4,8 @@ In reading order:
 
 - `parse` gives one JSON object of a bounded size, or a fault.
 - `shape` says what a JSON Schema allows at each place, and `repair` mends slips by that.
-- `raw` validates against a JSON Schema, and `patterns` bounds its regular expressions.
-- `typed` validates against Python types, with a validator from `core_schema`. `shortcuts` does
-  the same for clean arguments, sooner.
+- `raw` validates against a JSON Schema.
+- `typed` validates against Python types, and `shortcuts` does so sooner for clean arguments.
 - `fingerprint` tells whether two calls have equal arguments.
 """
 

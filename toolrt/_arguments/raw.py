@@ -5,13 +5,16 @@ branch of every union, which can take minutes and gigabytes. So `Explainer` foll
 parts down one branch, and asks only about one small thing at a time.
 """
 
+import re
+import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from contextvars import ContextVar
+from functools import cached_property, lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jsonschema_rs
-from pydantic_core import to_json
+from pydantic_core import PydanticCustomError, PydanticKnownError, to_json
 
 from toolrt._arguments.parse import (
     MAX_FAULTS,
@@ -21,7 +24,6 @@ from toolrt._arguments.parse import (
     parse_object,
     wanted_form,
 )
-from toolrt._arguments.patterns import compile_options, time_limit
 from toolrt._arguments.repair import repair, unwrap
 from toolrt._arguments.shape import Choices, Outline, Schema, Shape, narrow
 
@@ -65,7 +67,7 @@ class RawParameters:
             drafted, self.outline, options
         ).explain
         if "keywords" in options:
-            self.is_valid, self.explain = time_limit(self.is_valid), time_limit(self.explain)
+            self.is_valid, self.explain = _time_limited(self.is_valid), _time_limited(self.explain)
 
     def validate(self, text: str) -> dict[str, Any]:
         data, text = parse_object(text)
@@ -82,7 +84,7 @@ class RawParameters:
 
 def _compile(schema: Schema) -> tuple[Schema, jsonschema_rs.Validator, dict[str, Any]]:
     """Give the schema with its draft named, its validator, and the options that compiled it."""
-    options = {"offline": True, "validate_formats": False, **compile_options(schema)}
+    options = {"offline": True, "validate_formats": False, **_pattern_options(schema)}
     problems = []
     older = () if "$schema" in schema else _OLDER_DRAFTS
     for drafted in (schema, *({"$schema": draft, **schema} for draft in older)):
@@ -218,3 +220,126 @@ def _expected(choices: Choices) -> str:
 
 def _takes_any(choices: Choices, kind: type) -> bool:
     return any(kind in shape.types and shape.values is None for shape in choices)
+
+
+# Patterns.
+#
+# Most run in linear time, and need nothing from here. One with a lookaround or a backreference
+# needs an engine that backtracks, as Python's always does, and a running match cannot be stopped.
+# So the longer the string, the fewer times the match may backtrack. A string that needs more is
+# refused as too long to check, never passed unchecked.
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_TOO_LONG = "A string is too long to check against its pattern. Send less"
+# Each backtrack may read the whole string again. This many take a few tenths of a second.
+_CHARACTERS_TO_READ = 2**25
+_MAX_BACKTRACKS = 2**20
+_MAX_SECONDS = 0.25  # Of CPU time, for all the strings of one check together.
+_BACKTRACKS = re.compile(r"\(\?<?[=!]|\\[1-9k]")
+_REPEATED_GROUP = re.compile(r"\)[*+{]")
+_PYTHON_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
+
+_deadline: ContextVar[list[float]] = ContextVar("toolrt pattern deadline")
+"""When the check in progress must end. It is emptied once a string could not be checked."""
+
+
+def _pattern_options(schema: dict[str, Any]) -> dict[str, Any]:
+    """Give the options for jsonschema-rs that bound a schema's patterns, if any needs it."""
+    if not _BACKTRACKS.search(to_json(schema).decode()):
+        return {}
+    # The keyword does not cover `patternProperties`, and keys are short.
+    for_keys = jsonschema_rs.FancyRegexOptions(backtrack_limit=1000)
+    return {"keywords": {"pattern": _PatternKeyword}, "pattern_options": for_keys}
+
+
+def _time_limited(check: Callable[P, R]) -> Callable[P, R]:
+    """Make a check that was compiled with those options raise if it could not finish.
+
+    A keyword can only say that a value is invalid, which `not` would turn into valid.
+    """
+
+    def limited(*args: P.args, **kwargs: P.kwargs) -> R:
+        token = _deadline.set(deadline := [time.thread_time() + _MAX_SECONDS])
+        try:
+            answer = check(*args, **kwargs)
+        finally:
+            _deadline.reset(token)
+        if not deadline:
+            raise InvalidArguments(fault((), _TOO_LONG))
+        return answer
+
+    return limited
+
+
+class _PatternKeyword:
+    """JSON Schema's `pattern`, in the form that jsonschema-rs takes a custom keyword."""
+
+    def __init__(self, parent: dict[str, Any], pattern: Any, path: object) -> None:
+        self._pattern = pattern
+        self._max_length = parent.get("maxLength")
+        self._is_linear = not _BACKTRACKS.search(pattern)
+        self._plain = _matcher(pattern, "ecma262", _MAX_BACKTRACKS)
+
+    def validate(self, value: Any) -> None:
+        if type(value) is not str or (self._max_length and len(value) > self._max_length):
+            return  # `maxLength` refuses it.
+        if self._is_linear:
+            matches: bool | None = self._plain.is_valid(value)
+        else:
+            deadline = _deadline.get()
+            in_time = deadline and time.thread_time() < deadline[0]
+            matches = _search(self._pattern, "ecma262", value) if in_time else None
+            if matches is None:
+                deadline.clear()
+        if not matches:
+            raise ValueError(f'Input does not match "{self._pattern}"')
+
+
+def python_pattern_guard(node: dict[str, Any]) -> Callable[[Any], Any] | None:
+    """Give a check to run before a pydantic string whose pattern is for Python's `re`.
+
+    `re` takes longest over a string that does not match, so a bounded engine looks first.
+    """
+    compiled = re.compile(node["pattern"])
+    flags = "".join(letter for flag, letter in _PYTHON_FLAGS.items() if compiled.flags & flag)
+    pattern = f"(?{flags}){compiled.pattern}" if flags else compiled.pattern
+    try:
+        _matcher(pattern, "engine", _MAX_BACKTRACKS)
+    except ValueError:  # Its syntax is Python's alone.
+        return None
+
+    def guard(value: Any) -> Any:
+        # `re` is quick enough on a few letters, and pydantic checks the length first.
+        if type(value) is str and 16 < len(value) <= node.get("max_length", len(value)):
+            # pydantic may strip it first, and to `re`, `$` matches before a last line break.
+            forms = {value, value.strip(), value.removesuffix("\n")}
+            found = {_search(pattern, "engine", form) for form in forms}
+            if found == {False}:
+                raise PydanticKnownError("string_pattern_mismatch", {"pattern": compiled.pattern})
+            if True not in found:
+                raise PydanticCustomError("pattern_effort", _TOO_LONG)
+        return value
+
+    return None if compiled.flags & re.ASCII else guard
+
+
+def _search(pattern: str, syntax: Literal["ecma262", "engine"], text: str) -> bool | None:
+    """Whether the text has a match, or None if finding out would take too long."""
+    backtracks = min(_MAX_BACKTRACKS, _CHARACTERS_TO_READ >> len(text).bit_length())
+    # A lookaround that is repeated may read on from every character, without backtracking once.
+    if len(text) > backtracks and _REPEATED_GROUP.search(pattern) and _BACKTRACKS.search(pattern):
+        return None
+    error = next(_matcher(pattern, syntax, max(backtracks, 1)).iter_errors(text), None)
+    if error is None:
+        return True
+    return False if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Pattern) else None
+
+
+@lru_cache(maxsize=1024)
+def _matcher(
+    pattern: str, syntax: Literal["ecma262", "engine"], backtracks: int
+) -> jsonschema_rs.Validator:
+    options = jsonschema_rs.FancyRegexOptions(backtrack_limit=backtracks, syntax=syntax)
+    return jsonschema_rs.validator_for({"pattern": pattern}, pattern_options=options, mask="Input")

@@ -15,12 +15,13 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
 
-from pydantic_core import ValidationError, from_json
+from pydantic_core import SchemaValidator, ValidationError, from_json
 
-from toolrt._arguments.core_schema import compile_validator
 from toolrt._arguments.parse import has_colons, refuse_ambiguity
 
 _Validate: TypeAlias = Callable[[str], Any]
+_Compile: TypeAlias = Callable[[Any], SchemaValidator]
+"""Compiles a core schema to ignore unknown keys: counting colons finds them more cheaply."""
 _KeyCounter: TypeAlias = Callable[[list[Any]], int]
 """Counts the keys in some valid values of one type. A whole column at a time is quick."""
 
@@ -35,14 +36,21 @@ _IMMUTABLE = (bool, int, float, str, type(None))
 _KEY_END = re.compile(r'"\s*+:')
 
 
-def with_shortcuts(core: Any, in_full: _Validate, is_signature: bool, short: int) -> _Validate:
+def with_shortcuts(
+    core: Any, in_full: _Validate, compile_quick: _Compile, is_signature: bool, short: int
+) -> _Validate:
     """Give a function equal to `in_full`. Text of up to `short` characters counts as short."""
-    validate = _for_records(core, in_full, is_signature)
-    return (is_signature and _for_flat_signature(core, in_full, validate, short)) or validate
+    validate = _for_records(core, in_full, compile_quick)
+    flat = is_signature and _for_flat_signature(core, in_full, validate, compile_quick, short)
+    return flat or validate
 
 
 def _for_flat_signature(
-    core: Any, validate: _Validate, validate_long: _Validate, max_length: int
+    core: Any,
+    validate: _Validate,
+    validate_long: _Validate,
+    compile_quick: _Compile,
+    max_length: int,
 ) -> _Validate | None:
     """Let pydantic read short text straight into scalars and lists of them, if that is all."""
     if core["type"] != "typed-dict":
@@ -58,10 +66,7 @@ def _for_flat_signature(
             return None
         fields[name] = field
     without_defaults: Any = {**core, "fields": fields}
-    # An unknown key shows in the count of colons too, which is cheaper than pydantic's search.
-    check = compile_validator(
-        without_defaults, is_signature=True, faults="few", unknown_keys="ignore"
-    ).validate_json
+    check = compile_quick(without_defaults).validate_json
     total = len(fields)
 
     def validate_flat(text: str) -> Any:
@@ -93,7 +98,7 @@ def _is_flat(schema: Any) -> bool:
     return _is_scalar(schema)
 
 
-def _for_records(core: Any, validate: _Validate, is_signature: bool) -> _Validate:
+def _for_records(core: Any, validate: _Validate, compile_quick: _Compile) -> _Validate:
     """Parse text of any length once, and let pydantic read the parsed data, if the types allow."""
     try:
         count_keys = _Counters(declared_only=True).of(core)
@@ -102,9 +107,7 @@ def _for_records(core: Any, validate: _Validate, is_signature: bool) -> _Validat
         return validate
     assert count_keys is not None
     assert count_all_keys is not None
-    check = compile_validator(
-        core, is_signature=is_signature, faults="few", unknown_keys="ignore"
-    ).validate_python
+    check = compile_quick(core).validate_python
 
     def validate_records(text: str) -> Any:
         try:

@@ -12,8 +12,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import CoreSchema, PydanticSerializationError, SchemaError, from_json, to_json
 from typing_extensions import is_typeddict
 
-from toolrt._arguments.core_schema import ignores_extras_by_default, walk
 from toolrt._arguments.shape import Outline, Schema
+from toolrt._arguments.typed import ignores_extras_by_default, walk
 from toolrt._define.annotations import Scope, local_names
 from toolrt._define.callables import signature_of, unwrapped
 from toolrt._define.typeddicts import restate
