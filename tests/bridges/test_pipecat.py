@@ -1,5 +1,17 @@
+import asyncio
+import json
+
 import pytest
-from pipecat.frames.frames import LLMSetToolsFrame
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from pipecat.frames.frames import (
+    EndFrame,
+    FunctionCallFromLLM,
+    LLMFullResponseEndFrame,
+    LLMFullResponseStartFrame,
+    LLMSetToolsFrame,
+)
+from pipecat.services.openai.llm import OpenAILLMService
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.pipecat import Pipecat, ScriptedLLM
@@ -74,6 +86,109 @@ async def test_a_result_that_comes_after_the_pipeline_is_kept(serve):
     book.open.set()
     await host.session.aclose()
     assert [result.content for result in host.session.take_updates()] == ["book got seat 1"]
+
+
+async def test_a_result_that_comes_while_the_pipeline_ends_is_kept(serve):
+    book = Gate()
+    host = await serve(book.tool)
+    finished = finishing(host.session, "c1")
+
+    async def linger(_, frame):  # As speech does, which plays out before the end.
+        if isinstance(frame, EndFrame):
+            book.open.set()
+            await finished.wait()
+            await settle()
+
+    host.llm.add_event_handler("on_after_push_frame", linger)
+    await host.begin(call("book"))
+    await book.started.wait()
+    await host.close()
+    assert [result.content for result in host.session.take_updates()] == ["book got seat 1"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "reason", "ran"),
+    [
+        ([""], "tool_calls", ["0"]),
+        ([""], "length", []),
+        ([""], None, []),
+        (['{"seat": 2}'], "content_filter", []),
+        (['{"seat": 2}'], None, ["0"]),
+        (["", ""], "length", ["0"]),
+    ],
+)
+async def test_a_chat_call_runs_only_if_the_model_finished_it(
+    serve, monkeypatch, texts, reason, ran
+):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    calls = [
+        {"index": n, "id": str(n), "function": {"name": "book", "arguments": text}}
+        for n, text in enumerate(texts)
+    ]
+    choices = [{"delta": {"tool_calls": [each]}} for each in calls]
+    choices.append({"delta": {}, "finish_reason": reason})
+    answered = asyncio.Event()
+
+    async def complete(request):
+        if (await request.json())["messages"][-1]["role"] == "tool":
+            answered.set()
+            choices.clear()
+        events = "".join(f"data: {json.dumps({'choices': [each]})}\n\n" for each in choices)
+        return web.Response(text=events, content_type="text/event-stream")
+
+    app = web.Application()
+    app.router.add_post("/chat/completions", complete)
+    book = Gate(is_open=True)
+    async with TestServer(app) as server, asyncio.timeout(10):
+        llm = OpenAILLMService(api_key="none", base_url=str(server.make_url("")))
+        host = await serve(book.tool, llm=llm)
+        await host.speak()
+        await answered.wait()
+        await host.close()
+        await llm._client.close()
+    assert book.calls == ran
+
+
+async def test_a_call_that_goes_round_the_bridges_wrapper_does_not_run(serve):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    del host.llm.run_function_calls
+    await host.begin(call("book"))
+    request = await host.until(lambda request: request.raw[-1]["role"] == "tool")
+    assert "failed" in request.raw[-1]["content"]
+    assert book.calls == []
+
+
+async def test_a_service_that_marks_only_speech_has_one_turn_until_it_has_spoken_again(serve):
+    service = type("Sonic", (ScriptedLLM,), {"__module__": "pipecat.services.aws.nova_sonic.llm"})
+    llm = service(None)
+    llm.process_frame = lambda frame, direction: pass_on(llm, frame, direction)
+    book = Gate(on_duplicate="reject", is_open=True)
+    host = await serve(book.tool, llm=llm)
+    await host.speak()
+    await host.idle()
+    starts, ends = LLMFullResponseStartFrame, LLMFullResponseEndFrame
+    for step in (starts, "a", "b", ends, "c", starts, ends, "d"):
+        if isinstance(step, str):
+            finished = finishing(host.session, step)
+            await llm.run_function_calls([FunctionCallFromLLM("book", step, {}, None)])
+            await finished.wait()
+        else:
+            await llm.push_frame(step())
+        await host.idle()
+    assert book.calls == ["a", "d"]
+
+
+async def pass_on(llm, frame, direction):
+    await super(ScriptedLLM, llm).process_frame(frame, direction)
+    await llm.push_frame(frame, direction)
+
+
+async def test_a_turn_of_many_calls_stays_one_turn(serve):
+    book = Gate(on_duplicate="reject", is_open=True)
+    host = await serve(book.tool, is_serial=True)
+    await host.ask(*(call("book", f"c{n}") for n in range(260)))
+    assert book.calls == ["c0"]
 
 
 async def test_an_image_follows_the_result(serve):

@@ -3,16 +3,16 @@
 import asyncio
 import json
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from toolrt import CallHandle, Session, Status, ToolCall, ToolResult, Turn
+from toolrt import CallHandle, Session, Status, Tool, ToolError, ToolFlag, ToolResult
 from toolrt._extras import requires_extra
+from toolrt.bridges._pipecat_adopt import PIPECAT, Delivery, Handler, Report, adopt, options_of
+from toolrt.bridges._pipecat_calls import Announcements
 from toolrt.bridges._pipecat_schema import inlined_properties
-from toolrt.bridges._recent import Recent
-from toolrt.bridges._shared import Declared, Mirror, text_of
+from toolrt.bridges._shared import Declared, Failure, Mirror, Only, Output, text_of
 from toolrt.bridges._voice import Approver, decided, results_of
 from toolrt.providers import openai_chat
 
@@ -21,27 +21,20 @@ with requires_extra("pipecat"):
     from pipecat.adapters.llm.schemas.function_schema import FunctionSchema
     from pipecat.adapters.llm.schemas.tools_schema import ToolsSchema
     from pipecat.frames.frames import (
+        CancelFrame,
+        EndFrame,
         Frame,
-        FunctionCallFromLLM,
         FunctionCallResultProperties,
-        FunctionCallsStartedFrame,
         InterruptionFrame,
         LLMContextFrame,
-        LLMFullResponseEndFrame,
         LLMMessagesAppendFrame,
         LLMSetToolsFrame,
+        StartFrame,
     )
     from pipecat.processors.aggregators.llm_context import LLMContext
     from pipecat.services.llm_service import FunctionCallParams, LLMService
 
-__all__ = ["attach"]
-
-# These hand over a response's calls one by one, and mark the end of every response. The other
-# speech-to-speech services mark only the end of speech, which may follow several responses.
-_REALTIME_SERVICES = frozenset(
-    f"pipecat.services.{name}.llm"
-    for name in ("openai.realtime", "inworld.realtime", "xai.realtime")
-)
+__all__ = ["adopt", "attach", "run_context"]
 
 
 def attach(
@@ -50,6 +43,7 @@ def attach(
     context: LLMContext,
     *,
     approve: Approver | None = None,
+    only: Only = None,
 ) -> None:
     """Keep the session's tools in the context beside its own, and pass on interruptions.
 
@@ -58,53 +52,46 @@ def attach(
         llm: The service whose model calls the tools.
         context: The pipeline's context.
         approve: Asks a person about a call that needs approval. Without it, none runs.
+        only: The tools to offer, or their names. The default is all of the session's.
     """
-    bridge = _Bridge(session, llm, approve)
+    bridge = _Bridge(session, llm, approve, only)
     bridge.offer(context)
     llm.add_event_handler("on_before_process_frame", bridge.on_input)
-    if bridge.is_realtime:  # Frames keep the order of a call and its response's end; events do not.
-        llm.add_event_handler("on_before_push_frame", bridge.on_realtime_output)
-    else:  # Hearing every frame would cost more.
-        llm.add_event_handler("on_function_calls_started", bridge.on_calls)
+
+
+def run_context() -> FunctionCallParams:
+    """Give Pipecat's own parameters of the call, from inside a tool's body."""
+    return PIPECAT.run_context().params
 
 
 class _Bridge:
     def __init__(
-        self, session: Session[Any], llm: LLMService[Any], approve: Approver | None
+        self, session: Session[Any], llm: LLMService[Any], approve: Approver | None, only: Only
     ) -> None:
-        self.is_realtime = any(cls.__module__ in _REALTIME_SERVICES for cls in type(llm).__mro__)
         self._session = session
-        self._mirror = Mirror(session, self._convert)
+        self._mirror = Mirror(session, self._convert, only)
         self._approve = approve
-        self._unreplied: set[CallHandle] = set()
+        self._names: set[str] = set()  # Of every tool that has been offered.
+        self._announcements = Announcements(llm, self._names)
+        self._unreplied: dict[CallHandle, bool] = {}  # Whether an interruption is ours to pass on.
         self._unfinished = 0  # The unreplied calls, and those in the background.
-        self._turn = Turn()  # Of the response that the model is giving, or gave last.
-        self._turns = Recent[Turn]()  # By id, from a call's announcement to its handover.
-
-        # An endless timeout costs a task for each call, so it is set only to override another.
-        # The service has no public name for its own; without the private one, assume the worst.
-        timeout = math.inf if getattr(llm, "_function_call_timeout_secs", True) else None
-
-        # Pipecat's own interruption and timeout would drop the result of a call that goes on.
-        @tool_options(cancel_on_interruption=False, timeout_secs=timeout)  # type: ignore[untyped-decorator]
-        async def handler(params: FunctionCallParams) -> None:
-            await self._run(params)
-
-        self._handler = handler
+        self._ended = False
+        # The service has no public name for its timeout; without the private one, assume it is set.
+        self._has_timeout = bool(getattr(llm, "_function_call_timeout_secs", True))
 
     def offer(self, context: LLMContext) -> bool:
         """Bring the context's tools up to date. Gives whether that changed them."""
         self._context = context  # Some services give a call none.
         old = context.tools if isinstance(context.tools, ToolsSchema) else ToolsSchema([])
         ours = self._mirror.tools()
-        if ours == [tool for tool in old.standard_tools if tool.handler is self._handler]:
+        if ours == [tool for tool in old.standard_tools if self._owns(tool)]:
             return False
         # A direct function is listed twice, and its schema alone would lose the function.
         direct = {wrapper.name: wrapper.function for wrapper in old.direct_functions}
         others = {
             tool.name: direct.get(tool.name, tool)
             for tool in old.standard_tools
-            if tool.handler is not self._handler
+            if not self._owns(tool)
         }
         if clashes := sorted(others.keys() & {tool.name for tool in ours}):
             raise ValueError(f"The context already has tools named {clashes}. Rename them.")
@@ -113,55 +100,81 @@ class _Bridge:
 
     async def on_input(self, llm: LLMService[Any], frame: Frame) -> None:
         if isinstance(frame, InterruptionFrame):
-            self._turn = Turn()
-            for handle in list(self._unreplied):
+            self._announcements.end_turn()
+            for handle in [handle for handle, ours in self._unreplied.items() if ours]:
                 handle.interrupt()
         elif isinstance(frame, LLMContextFrame):
-            if not self.is_realtime:  # There, a result brings one in the middle of a response.
-                self._turn = Turn()
             if self.offer(frame.context):  # A speech-to-speech service has to be told.
                 await llm.queue_frame(LLMSetToolsFrame(tools=frame.context.tools))
+        elif isinstance(frame, (StartFrame, EndFrame, CancelFrame)):
+            self._ended = not isinstance(frame, StartFrame)
 
-    async def on_realtime_output(self, _: LLMService[Any], frame: Frame) -> None:
-        if isinstance(frame, FunctionCallsStartedFrame):
-            self._assign(frame.function_calls)
-        elif isinstance(frame, LLMFullResponseEndFrame):
-            self._turn = Turn()
-
-    def on_calls(self, _: LLMService[Any], calls: Sequence[FunctionCallFromLLM]) -> None:
-        if not self._unreplied:  # Else the model has had no answer, so it is the same response.
-            self._turn = Turn()
-        self._assign(calls)
-
-    def _assign(self, calls: Sequence[FunctionCallFromLLM]) -> None:
-        for call in calls:
-            self._turns[call.tool_call_id] = self._turn
+    def _owns(self, tool: FunctionSchema) -> bool:
+        return getattr(tool.handler, "bridge", None) is self
 
     def _convert(self, declared: Declared) -> FunctionSchema:
         tool, name, schema = declared
+        self._names.add(name)
         properties, required = inlined_properties(schema), schema.get("required", [])
-        return FunctionSchema(name, tool.description, properties, required, self._handler)
+        return FunctionSchema(name, tool.description, properties, required, self._handler(tool))
 
-    async def _run(self, params: FunctionCallParams) -> None:
-        call = ToolCall(params.function_name, params.arguments, params.tool_call_id)
-        turn = self._turns.pop(params.tool_call_id, None)
-        call = await decided(self._session, call, self._approve)
-        handle = self._session.submit(call, turn=turn)
-        self._unreplied.add(handle)
+    def _handler(self, tool: Tool) -> Handler:
+        original = PIPECAT.original(tool)
+        # Pipecat drops the result of a call that it cancels, so it may cancel only what can stop.
+        stoppable = original is not None and ToolFlag.CANCELLABLE in tool.flags
+
+        async def handler(params: FunctionCallParams) -> None:
+            await self._run(params, original is not None, stoppable)
+
+        # An endless timeout costs a task for each call, so it is set only to override another.
+        endless = math.inf if self._has_timeout else None
+        options = {"cancel_on_interruption": False, "timeout_secs": endless}
+        if original is not None and stoppable:
+            options = options_of(original) | {"timeout_secs": endless if tool.timeout else None}
+        vars(handler).update(
+            bridge=self, _pipecat_cleanup=getattr(original, "_pipecat_cleanup", None)
+        )
+        tool_options(handler, **options)
+        return handler
+
+    async def _run(self, params: FunctionCallParams, adopted: bool, stoppable: bool) -> None:
+        call, turn = self._announcements.take(params)
+        if self._approve is not None:
+            call = await decided(self._session, call, self._approve)
+        delivery = Delivery(params, asyncio.get_running_loop().create_future())
+        with PIPECAT.calling(delivery):
+            handle = self._session.submit(call, turn=turn)
+        self._unreplied[handle] = not adopted
         self._unfinished += 1
         try:
             async with results_of(handle) as results:
                 async for result in results:
-                    self._unreplied.discard(handle)
-                    await self._deliver(params, result)
+                    self._unreplied.pop(handle, None)
+                    if self._ended:  # A frame that follows the end reaches no context.
+                        self._session.put_back([result])
+                    else:
+                        await self._deliver(params, result, adopted)
         except asyncio.CancelledError:
             handle.interrupt()
+            # Pipecat tells the model that the call was cancelled, so keep only another outcome.
+            if stoppable and (result := await handle.result()).status is not Status.CANCELLED:
+                self._session.put_back([result])
             raise
         finally:
-            self._unreplied.discard(handle)
+            self._unreplied.pop(handle, None)
             self._unfinished -= 1
+            delivery.over.set_result(None)
+        for tail in delivery.tails:
+            await tail
 
-    async def _deliver(self, params: FunctionCallParams, result: ToolResult) -> None:
+    async def _deliver(self, params: FunctionCallParams, result: ToolResult, adopted: bool) -> None:
+        error = result.exception
+        if adopted and isinstance(error, Exception) and not isinstance(error, ToolError):
+            raise error  # Pipecat reports it to the pipeline and to the model, as it always did.
+        if adopted and (report := _report(result)) is not None:
+            await params.result_callback(report.result, properties=report.properties)
+            return
+
         properties = FunctionCallResultProperties(is_final=result.final)
         if result.status is Status.CANCELLED:
             properties.run_llm = False  # Whoever cancelled it speaks next.
@@ -182,6 +195,21 @@ class _Bridge:
         if attachments:
             properties.run_llm, properties.on_context_updated = False, add_images
         await params.result_callback({"output": output["content"]}, properties=properties)
+
+
+def _report(result: ToolResult) -> Report | None:
+    """Give what an adopted handler reported, with the text that toolrt has let through."""
+    if isinstance(result.exception, Failure):
+        text, report = str(result.exception), result.exception.value
+    elif isinstance(result.output, Output):
+        text, report = result.output, result.output.value
+    else:
+        return None
+    if not isinstance(report, Report):
+        return None
+    if result.reused_from is not None and report.properties is not None:  # It has had its effect.
+        report = Report(report.result, replace(report.properties, on_context_updated=None))
+    return report if text in result.content else Report(text_of(result), report.properties)
 
 
 def _payload(result: ToolResult) -> dict[str, Any]:

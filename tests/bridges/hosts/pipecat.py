@@ -52,13 +52,13 @@ class ScriptedLLM(LLMService):
         tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in declared}
         messages, outputs = json.loads(json.dumps(context.get_messages())), {}
         for message in messages:
-            if message["role"] not in ("tool", "developer"):
+            if message["role"] not in ("tool", "developer") or message["content"][0] != "{":
                 continue
             payload = json.loads(message["content"])
             call_id = message.get("tool_call_id") or payload["tool_call_id"]
             if "result" in payload:  # Pipecat's envelope for a late result.
                 payload = json.loads(payload["result"])
-            for key in payload.keys() & {"output", "error"}:
+            for key in {"output", "error"}.intersection(payload):
                 text = payload[key] if isinstance(payload[key], str) else compact(payload[key])
                 outputs.setdefault(call_id, Output(text, key == "error"))
         return Request(tools, outputs, str(messages), messages)
@@ -88,7 +88,10 @@ class Pipecat(Host):
         params = LLMUserAggregatorParams(user_turn_strategies=ExternalUserTurnStrategies())
         user, assistant = LLMContextAggregatorPair(self.context, user_params=params)
         self.worker = PipelineWorker(
-            Pipeline([user, self.llm, assistant]), enable_rtvi=False, idle_timeout_secs=None
+            Pipeline([user, self.llm, assistant]),
+            enable_rtvi=False,
+            idle_timeout_secs=None,
+            app_resources={"user": "ada"},
         )
 
     async def open(self):
