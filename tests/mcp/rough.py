@@ -1,10 +1,13 @@
 """A server that breaks its answers in ways that no SDK's would.
 
-On stdio a call's `result` argument is its answer. Over HTTP it dies once a call's stream is open.
+On stdio a call's `result` argument is its answer, or the name of a mishap. Over HTTP it dies once a
+call's stream is open.
 """
 
 import json
 import os
+import signal
+import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -20,7 +23,22 @@ RESULTS = {
 
 def answer(request):
     known = RESULTS.get(request["method"])
+    if "pages" in sys.argv and request["method"] == "tools/list":
+        known = json.loads(sys.argv[-1])[request.get("params", {}).get("cursor", "first")]
     result = json.dumps(known) if known else request["params"]["arguments"]["result"]
+    if result == "orphan":  # The child inherits the pipes.
+        child = subprocess.Popen(["sleep", "600"])
+        with open(sys.argv[-1], "w") as file:
+            file.write(str(child.pid))
+        os._exit(1)
+    if result == "deaf":
+        os.close(0)
+        print(
+            f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {{"content": []}}}}', flush=True
+        )
+        signal.pause()
+    if result == "huge":
+        result = json.dumps("x" * 10_000)
     return f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {result}}}'
 
 

@@ -1,11 +1,10 @@
-"""`MCPToolset` against servers that page, change, misbehave and die."""
+"""`MCPToolset` against servers that page, change and misbehave."""
 
 import asyncio
-import os
-import signal
+import json
 import socket
 import sys
-from urllib.parse import urlsplit
+import traceback
 
 import mcp.server
 import mcp_types as types
@@ -14,13 +13,16 @@ from mcp import MCPError
 
 from tests.mcp import shop
 from tests.mcp.held import pid
-from tests.mcp.helpers import ROOT, SERVE, both_eras, command, named, on_http
+from tests.mcp.helpers import ROOT, both_eras, named, on_http
 from tests.mcp.test_http import SECRET
-from tests.mcp.test_process import serving
 from toolrt import Audio, CallProgress, File, Image, Runtime, ToolFlag
 from toolrt.mcp import MCPToolset, Server, SharedToken
 
-ROUGH = ROOT / "tests/mcp/rough.py"
+ROUGH = [sys.executable, "-S", ROOT / "tests/mcp/rough.py"]
+
+
+def rough(*arguments, **options):
+    return MCPToolset([*ROUGH, *arguments], client_options={"mode": "legacy"}, **options)
 
 
 def remote(pages=None, call=None):
@@ -122,7 +124,7 @@ async def test_mistakes_are_reported_early(start):
 async def test_a_server_that_cannot_be_reached_fails_the_start(start, tmp_path):
     with pytest.raises(ConnectionError, match="No such file"):
         await start(MCPToolset([tmp_path / "missing"]))
-    with pytest.raises(ConnectionError, match="Connection closed"):
+    with pytest.raises(ConnectionError, match=r"Connection closed|has exited"):
         await start(MCPToolset([sys.executable, "-S", "-c", ""]))
     silent = [sys.executable, "-S", "-c", "import sys; sys.stdin.read()"]
     with pytest.raises(ConnectionError, match=r"no answer within 0\.1 seconds"):
@@ -154,13 +156,13 @@ def said(text):
         (
             {"content": [{"type": "resource_link", "name": "n", "uri": "a://b"}]},
             "ok",
-            '{"name":"n","uri":"a://b","type":"resource_link"}',
+            '{"name":"n","type":"resource_link","uri":"a://b"}',
         ),
         (MCPError(types.INVALID_PARAMS, "No."), "error", "it failed. Its server said: No."),
         (
             MCPError(types.INTERNAL_ERROR, "Oops."),
             "error",
-            "it failed. Its server said: Oops.\nIt may have taken effect.",
+            "it failed. Its server said: Oops.",
         ),
     ],
 )
@@ -175,70 +177,68 @@ async def test_what_a_server_sends_becomes_a_result(start, sent, status, content
     assert (result.status, result.content) == (status, content)
 
 
-async def test_a_process_that_dies_is_replaced_and_no_call_is_resent(start, tmp_path):
-    ended = asyncio.Event()
-    rt = await start(MCPToolset(command(*SERVE, "tests.mcp.held:tools")))
-    first = (await rt.call("pid")).output
-    bystander = rt.submit("forever")
-    result = await rt.call("die", {"log": str(tmp_path / "log")})
-    for each in (result, await bystander.result()):
-        assert each.status == "error"
-        assert each.content.endswith("may have taken effect. Do not retry.")
-
-    [second] = {each.output for each in await asyncio.gather(rt.call("pid"), rt.call("pid"))}
-    assert second != first
-    assert (tmp_path / "log").read_text() == "ran\n"
-
-    # One that dies between calls costs no call.
-    [link] = [task for task in asyncio.all_tasks() if task.get_name() == "toolrt MCP link"]
-    link.add_done_callback(lambda _: ended.set())
-    os.kill(second, signal.SIGKILL)
-    await ended.wait()
-    third = (await rt.call("pid")).output
-    await rt.aclose()
-    with pytest.raises(ProcessLookupError):
-        os.kill(third, 0)
+async def test_what_a_server_says_of_itself_is_shown(start):
+    toolset = MCPToolset(Server([pid], name="clerk", instructions="Be brief.").sdk, label="desk")
+    assert (toolset.instructions, repr(toolset)) == (None, "<MCPToolset desk>")
+    await start(toolset)
+    assert (toolset.instructions, repr(toolset)) == ("Be brief.", "<MCPToolset desk (clerk)>")
 
 
-@both_eras
-async def test_an_http_server_that_dies_is_reconnected(mode, tmp_path):
-    async with serving("tests.mcp.held:tools", "--http", "--port=0") as process:
-        url = (await process.stderr.readline()).split()[-1].decode()
-        async with Runtime(MCPToolset(url, client_options={"mode": mode})) as rt:
-            result = await rt.call("die", {"log": str(tmp_path / "log")})
-            assert result.content.endswith("may have taken effect. Do not retry.")
-            await process.wait()
-            assert "did not run" in (await rt.call("pid")).content
+async def test_a_function_gives_options_and_configure_has_the_last_word(start, caplog):
+    def approve_writes(tool):
+        assert tool.name != "odd"
+        return {"needs_approval": not tool.read_only}
 
-            successor = Server([pid, pid.replace(name="newer")])
-            async with on_http(successor, urlsplit(url).port):
-                assert (await rt.call("pid")).content == str(os.getpid())
-                assert names(rt) == ["pid", "newer"]
-                await rt.aclose()
-
-
-async def test_a_forgotten_session_costs_one_call_that_did_not_run():
-    async with Runtime() as rt:
-        async with on_http(Server(shop.build())) as url:
-            await rt.set_tools(MCPToolset(url, client_options={"mode": "legacy"}))
-        async with on_http(Server(shop.build()), urlsplit(url).port):
-            assert "did not run" in (await rt.call("add", {"a": 1})).content
-            assert (await rt.call("add", {"a": 1})).content == "2"
-            await rt.aclose()
+    hints = types.ToolAnnotations(read_only_hint=True)
+    look = types.Tool(name="look", input_schema={"type": "object"}, annotations=hints)
+    toolset = MCPToolset(
+        remote([[look, "write", "peek", "log", "odd"]]),
+        trust_annotations=True,
+        options_for=approve_writes,
+        configure={"peek": {"read_only": True}, "log": {"needs_approval": False}},
+    )
+    rt = await start(toolset)
+    assert {t.name: t.needs_approval for t in rt.tools} == {
+        "look": False,
+        "write": True,
+        "peek": False,
+        "log": False,
+    }
+    assert "'odd'" in caplog.messages[0]
 
 
-async def test_a_call_whose_answer_cannot_be_resumed_may_have_taken_effect():
-    async with serving("http", program=[sys.executable, ROUGH]) as process:
-        url = (await process.stdout.readline()).decode().strip()
-        async with Runtime(MCPToolset(url, client_options={"mode": "legacy"})) as rt:
-            result = await rt.call("say")
-            assert result.content.endswith("may have taken effect. Do not retry.")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: MCPToolset({"command": "npx", "env": {"KEY": SECRET}}),
+        lambda: MCPToolset("http://127.0.0.1/", headers={"Key": f"{SECRET}\nMore: x"}),
+        lambda: MCPToolset("http://127.0.0.1/", headers={f"Key: {SECRET}": ""}),
+        lambda: MCPToolset(f"http://127.0.0.1:{SECRET}/"),
+    ],
+)
+def test_a_mistake_is_reported_without_its_secret(make):
+    with pytest.raises((TypeError, ValueError)) as raised:
+        make()
+    assert SECRET not in "".join(traceback.format_exception(raised.value))
 
 
-async def test_an_answer_that_cannot_be_read_ends_its_call_and_no_other(start):
-    rt = await start(MCPToolset([sys.executable, ROUGH], client_options={"mode": "legacy"}))
-    too_deep = '{"content": [], "structuredContent": ' + '{"a":' * 300 + "1" + "}" * 301
-    for unreadable in (too_deep, "null", '"done"'):
-        result = await rt.call("say", {"result": unreadable})
-        assert result.content.endswith("may have taken effect. Do not retry.")
-    assert (await rt.call("say", {"result": '{"content": []}'})).status == "ok"
+async def test_lists_as_servers_really_send_them(start, caplog):
+    pages = {
+        "first": {
+            "tools": [{"name": "none"}, {"name": "empty", "inputSchema": {}}],
+            "nextCursor": "",
+        },
+        "": {
+            "tools": [
+                {"name": "nulls", "inputSchema": {"type": "object", "required": None}},
+                {"name": "any", "inputSchema": {"type": "object", "properties": {"a": True}}},
+                {"name": "odd", "inputSchema": {}, "annotations": [], "outputSchema": {}},
+                {"name": "array", "inputSchema": {"type": "array"}},
+                "junk",
+            ],
+            "nextCursor": "",
+        },
+    }
+    rt = await start(rough("pages", json.dumps(pages)))
+    assert names(rt) == ["none", "empty", "nulls", "any", "odd"]
+    assert ["left out" in line for line in caplog.messages] == [True, True]

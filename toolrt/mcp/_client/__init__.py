@@ -1,1 +1,4 @@
-"""Uses an MCP server as a toolset. A `Toolset` holds a `Link`, which holds a transport."""
+"""Uses an MCP server as a toolset.
+
+An `MCPToolset` keeps a `Link` open to an `Address`, and each `Call` sends its requests through it.
+"""

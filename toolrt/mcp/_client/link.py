@@ -3,167 +3,252 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
 import anyio
+import httpx2
 import mcp_types as types
-from mcp import Client
+from mcp import Client, MCPError
+from mcp.client import advertise
+from mcp.client.oauth import OAuthError
 from mcp.shared.dispatcher import ProgressFnT
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import TypeAdapter
 
 from toolrt import _log
-from toolrt.mcp._client.transport import Address
+from toolrt.mcp._client import listing
+from toolrt.mcp._client.address import Address
+from toolrt.mcp._client.backoff import LONGEST, Backoff
+from toolrt.mcp._client.failures import Lost, NotTaken
+from toolrt.mcp._client.http import SESSION_UNKNOWN, BadStatus
 
-_MAX_PAGES = 1000
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_TASKS = "io.modelcontextprotocol/tasks"
+_AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
+_NOT_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+# The SDK makes errors with these codes too, when an answer is missing or cannot be read.
+_NO_ANSWER = (
+    types.CONNECTION_CLOSED,
+    types.REQUEST_TIMEOUT,
+    types.PARSE_ERROR,
+    types.INVALID_REQUEST,
+)
+# An unknown tool, or arguments that do not fit it: the list may be out of date.
+_OUTDATED = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+
+
+class _Request(types.Request[dict[str, Any], str]):
+    """Any request, with its parameters as plain data."""
+
+
+class _TaskRequest(_Request):
+    name_param = "taskId"  # Sent as a header too, for routing.
 
 
 class Link:
-    """Connecting, then in use, then retired: it takes no new call, and closes after its last."""
+    """Connecting, then in use, then retired: it takes no new request, and closes after its last."""
 
     def __init__(
         self,
         address: Address,
         options: Mapping[str, Any],
         timeout: float,
-        listed: Callable[[list[types.Tool]], None],
+        listed: Callable[[Client, list[types.Tool]], None],
         context: Context,
     ) -> None:
-        self.retired = False
+        self.retired = asyncio.Event()
         self._address = address
         self._options = options
         self._timeout = timeout
         self._listed = listed
+        self._version: str | None = None
+        self._ttl = 0.0  # Seconds for which the last list of tools is fresh.
         self._client: Client | None = None
         self._failure = f"no answer within {timeout:g} seconds"
         self._settled = asyncio.Event()  # It has connected, or never will.
         self._stale = asyncio.Event()  # The tools may have changed.
-        # Its calls, and its connecting, which has to reach its own error. A retired link waits.
+        # Its requests, and its connecting, which has to reach its own error. A retired link waits.
         self._users = 1
         self._scope = anyio.CancelScope()
         self.task = asyncio.create_task(self._hold(), name="toolrt MCP link", context=context)
 
+    async def failure(self) -> str | None:
+        """Wait for the connection. If it could not be made, say why."""
+        await self._settled.wait()
+        return self._failure if self._client is None else None
+
     async def connected(self) -> Client:
-        """Wait for the connection. Raises `ConnectionError` if it could not be made."""
+        """Wait for the connection. Raises `NotTaken` if it could not be made."""
         await self._settled.wait()
         if self._client is None:
-            label = self._address.label
-            raise ConnectionError(f"Cannot connect to the MCP server {label}: {self._failure}")
+            raise NotTaken(f"its server could not be reached ({self._failure})")
         return self._client
 
-    async def call_tool(
-        self, name: str, arguments: dict[str, Any], progress: ProgressFnT, meta: Any
-    ) -> types.CallToolResult:
+    async def request(
+        self, method: str, params: dict[str, Any], progress: ProgressFnT | None = None
+    ) -> dict[str, Any]:
+        """Give the result as it was sent. Raises `NotTaken`, `Lost`, or the server's `MCPError`."""
+        client = await self.connected()
+        if self.retired.is_set():
+            raise NotTaken("its server has gone", resend=True)
+        kind = _TaskRequest if "taskId" in params else _Request
         self._users += 1
         try:
-            client = await self.connected()
-            return await client.call_tool(name, arguments, progress_callback=progress, meta=meta)
-        except (ConnectionClosedError, SessionNotFoundError):
-            self.retired = True
+            result: dict[str, Any] = await client.session.send_request(
+                kind(method=method, params=params), _AS_SENT, progress_callback=progress
+            )
+            return result
+        except NotTaken:
+            self.retire()
             raise
+        except Exception as error:  # Not chained, as a traceback could show a secret.
+            raise await self._judge(client, error) from None
         finally:
             self._release()
 
+    async def _judge(self, client: Client, error: Exception) -> Exception:
+        """Say that a request was not taken only where that is certain."""
+        reason, cause = self._address.describe(error), error.__cause__
+        # A GET that cannot connect was to resume the answer to a request that had been taken.
+        if isinstance(cause, _NOT_CONNECTED) and cause.request.method == "POST":
+            self.refresh()
+            return NotTaken(f"its server could not be reached ({reason})")
+        if isinstance(error, OAuthError):
+            return NotTaken(f"its server needs authorization ({reason})")
+        code = error.code if type(error) is MCPError else None
+        if isinstance(cause, BadStatus):
+            code = cause.error and cause.error.code
+            if code == types.HEADER_MISMATCH:  # The specification's remedy is a new list.
+                with suppress(Exception):
+                    await self._list(client)
+                return NotTaken(f"its server refused it ({reason})", resend=True)
+            if cause.status < 500:
+                if await self._is_forgotten(client, cause):
+                    self.retire()
+                return NotTaken(f"its server refused it ({reason})", resend=self.retired.is_set())
+        if code is None or code in _NO_ANSWER:
+            return Lost(reason)
+        if code in _OUTDATED:
+            self.refresh()
+        return MCPError(code, reason)
+
+    async def _is_forgotten(self, client: Client, refusal: BadStatus) -> bool:
+        """Whether the server no longer knows this connection, or refuses just the one request."""
+        if refusal.status == 404 and refusal.had_session:
+            return True
+        if refusal.status in SESSION_UNKNOWN:
+            try:
+                await self._list(client)
+            except Exception as error:
+                return _is_unknown_session(error)
+        return False
+
     def retire(self) -> None:
-        self.retired = True
+        self.retired.set()
         if not self._users:
             self.close()
 
     def close(self) -> None:
-        self.retired = True
+        self.retired.set()
         self._scope.cancel()
+
+    def refresh(self) -> None:
+        self._stale.set()
+
+    def mend(self, result: dict[str, Any]) -> None:
+        if "task" in result:  # The SDK knows no tasks, and would refuse this as a tool's result.
+            result.setdefault("content", [])
+        elif isinstance(result.get("tools"), list) and self._version is not None:
+            result["tools"] = listing.usable(result["tools"], self._version)
 
     def _release(self) -> None:
         self._users -= 1
-        if self.retired:
+        if self.retired.is_set():
             self.retire()
 
     async def _hold(self) -> None:
-        options = {"cache": None, "validate_tool_results": False, **self._options}
-        options["message_handler"] = self._hear
+        options = {"cache": None, **self._options, "message_handler": self._hear}
+        options["extensions"] = [advertise(_TASKS), *(options.get("extensions") or ())]
         try:
             with self._scope:
                 self._scope.deadline = anyio.current_time() + self._timeout
-                async with Client(self._address.for_client(self.retire), **options) as client:
-                    self._listed(await _list_tools(client))
+                async with Client(self._address.for_client(self), **options) as client:
+                    self._version = client.protocol_version
+                    await self._list(client)
                     self._scope.deadline = math.inf
                     self._client = client
                     self._settled.set()
                     self._release()
                     await self._follow(client)
         except Exception as error:
-            self._failure = _describe(error)
-            if (status := self._address.last_status or 0) >= 300:
-                self._failure += f" (HTTP {status})"
+            self._failure = self._address.describe(error)
             if self._client is not None:
                 self._note(_log.warning, "MCP connection failed", error)
         finally:
-            self.retired = True
+            self.retired.set()
             self._settled.set()
+
+    async def _list(self, client: Client) -> None:
+        with anyio.fail_after(self._timeout):
+            tools, self._ttl = await listing.fetch(client)
+        if not self.retired.is_set():  # Else its successor knows better.
+            self._listed(client, tools)
 
     async def _hear(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._stale.set()
+            self.refresh()
         if (theirs := self._options.get("message_handler")) is not None:
             await theirs(message)
 
     async def _follow(self, client: Client) -> None:
         async with anyio.create_task_group() as group:
-            tools = client.server_capabilities.tools
-            if client.protocol_version in MODERN_PROTOCOL_VERSIONS and tools and tools.list_changed:
-                group.start_soon(self._listen, client)
-            pause = _FIRST_PAUSE
+            if client.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                tools = client.server_capabilities.tools
+                if tools and tools.list_changed:
+                    group.start_soon(self._listen, client)
+                else:
+                    group.start_soon(self._poll)
+            backoff = Backoff()
             while await self._stale.wait():
                 self._stale.clear()
                 try:
-                    with anyio.fail_after(self._timeout):
-                        tools_now = await _list_tools(client)
+                    await self._list(client)
+                    backoff.reset()
                 except Exception as error:
-                    self._note(_log.warning, "MCP tools could not be listed", error)
-                    self._stale.set()
-                    pause = await _back_off(pause)
-                    continue
-                pause = _FIRST_PAUSE
-                if not self.retired:  # Else its successor knows better.
-                    self._listed(tools_now)
+                    if _is_unknown_session(error):
+                        self.retire()
+                        await anyio.sleep_forever()  # Until its last request has ended.
+                    log = _log.info if backoff.failures else _log.warning
+                    self._note(log, "MCP tools could not be listed", error)
+                    self.refresh()
+                    await anyio.sleep(backoff.next())
 
     async def _listen(self, client: Client) -> None:
         """Keep a subscription open: without a handshake, changes are told only to those."""
-        pause = _FIRST_PAUSE
-        while not self.retired:
-            try:
-                async with client.listen(tools_list_changed=True) as changes:
-                    self._stale.set()  # A change may have come before the subscription.
-                    async for _ in changes:
-                        pause = _FIRST_PAUSE
-                        self._stale.set()
-            except Exception as error:
-                self._note(_log.info, "MCP subscription lost", error)
-            pause = await _back_off(pause)
+        backoff = Backoff()
+        while not self.retired.is_set():
+            with backoff.attempt():
+                try:
+                    async with client.listen(tools_list_changed=True) as changes:
+                        self.refresh()  # A change may have come before the subscription.
+                        async for _ in changes:
+                            self.refresh()
+                except Exception as error:
+                    self._note(_log.info, "MCP subscription lost", error)
+            await anyio.sleep(backoff.next())
+
+    async def _poll(self) -> None:
+        """This server tells of no change. A runtime's tools are always in use, so ask again."""
+        backoff = Backoff()
+        while True:
+            await anyio.sleep((self._ttl or LONGEST) + backoff.next())
+            self.refresh()
 
     def _note(self, log: Callable[..., None], event: str, error: Exception) -> None:
-        log(event, None, server=self._address.label, reason=_describe(error))
+        log(event, None, server=self._address.label, reason=self._address.describe(error))
 
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    tools: list[types.Tool] = []
-    cursor = None
-    for _ in range(_MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
-    raise ValueError(f"its list of tools has more than {_MAX_PAGES} pages")
-
-
-async def _back_off(pause: float) -> float:
-    await anyio.sleep(pause)
-    return min(2 * pause, _LONGEST_PAUSE)
-
-
-def _describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return _log.printable(str(error)) or type(error).__name__
+def _is_unknown_session(error: Exception) -> bool:
+    """Whether a refusal to list the tools means that the server wants a new connection."""
+    return isinstance(error.__cause__, BadStatus) and error.__cause__.status in SESSION_UNKNOWN

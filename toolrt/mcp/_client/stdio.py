@@ -1,0 +1,136 @@
+"""Runs a server as a child process, on POSIX.
+
+The SDK's transport waits for the end of the output, which never comes if a dead server's child
+holds the pipe. It also reads a line of any length, and cannot say that a request was not written.
+"""
+
+import asyncio
+import json
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from subprocess import PIPE
+from typing import cast
+
+import anyio
+import mcp_types as types
+from anyio.abc import ObjectStream
+from mcp import StdioServerParameters
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+
+from toolrt.mcp._client.failures import NotTaken
+
+MAX_MESSAGE_BYTES = 64 << 20
+_MESSAGES = types.jsonrpc_message_adapter
+_LAST_OUTPUT_SECONDS = 0.2  # After an exit, for what is still in the pipe.
+_EXIT_SECONDS = 2.0  # For each step: the end of its input, SIGTERM and SIGKILL.
+
+
+@asynccontextmanager
+async def spawn(server: StdioServerParameters) -> AsyncIterator[tuple["_Child", "_Child"]]:
+    with anyio.CancelScope(shield=True):  # A cancel in here could leave the process unowned.
+        _, child = await asyncio.get_running_loop().subprocess_exec(
+            lambda: _Child(server),
+            server.command,
+            *server.args,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=None,
+            env=get_default_environment() | (server.env or {}),
+            cwd=server.cwd,
+            start_new_session=True,
+        )
+    try:
+        yield child, child
+    finally:
+        with anyio.CancelScope(shield=True):
+            await child.stop()
+
+
+class _Child(asyncio.SubprocessProtocol, ObjectStream[SessionMessage]):
+    """A process to the event loop, and a stream of messages to the SDK."""
+
+    def __init__(self, server: StdioServerParameters) -> None:
+        self._encoding = server.encoding
+        self._output = asyncio.StreamReader(MAX_MESSAGE_BYTES)
+        self._reading = True
+        self._exited = asyncio.Event()
+        self._output_ended = asyncio.Event()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+        self._input = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if self._reading:
+            self._output.feed_data(data)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self._output_ended.set()
+            self._stop_reading()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        asyncio.get_running_loop().call_later(_LAST_OUTPUT_SECONDS, self._stop_reading)
+
+    def _stop_reading(self) -> None:
+        self._reading = False
+        self._output.feed_eof()
+
+    async def receive(self) -> SessionMessage:
+        while True:
+            try:
+                line = await self._output.readline()
+            except ValueError:  # Which call it answers is not known, so none can go on waiting.
+                raise ConnectionError(f"it sent a line of over {MAX_MESSAGE_BYTES} bytes") from None
+            if not line:
+                raise anyio.EndOfStream
+            if (message := _parse(line.decode(self._encoding, "replace"))) is not None:
+                return SessionMessage(message)
+
+    async def send(self, item: SessionMessage) -> None:
+        line = _MESSAGES.dump_json(item.message, by_alias=True, exclude_unset=True) + b"\n"
+        if not self._exited.is_set() and not self._input.is_closing():
+            self._input.write(line.decode().encode(self._encoding))
+            if not self._input.is_closing():  # Else the pipe was broken, and took nothing.
+                return
+        if isinstance(item.message, types.JSONRPCRequest):
+            raise NotTaken("its server has exited", resend=True)
+
+    async def send_eof(self) -> None:
+        self._input.close()
+
+    async def aclose(self) -> None:
+        self._stop_reading()
+
+    async def stop(self) -> None:
+        """End the process as the specification says, with any child that still has its output."""
+        await self.send_eof()
+        with anyio.move_on_after(_EXIT_SECONDS):
+            await self._exited.wait()
+        with anyio.move_on_after(_LAST_OUTPUT_SECONDS):
+            await self._output_ended.wait()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if self._exited.is_set() and self._output_ended.is_set():
+                break
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.get_pid(), number)
+            with anyio.move_on_after(_EXIT_SECONDS):
+                await self._exited.wait()
+                await self._output_ended.wait()
+        self._process.close()
+
+
+def _parse(line: str) -> types.JSONRPCMessage | None:
+    """An unreadable answer fails its request, which would wait for ever. Other lines are noise."""
+    with suppress(ValueError):
+        return _MESSAGES.validate_json(line, by_name=False)
+    with suppress(ValueError, RecursionError):
+        match json.loads(line):  # It may only be nested too deeply for pydantic.
+            case {"jsonrpc": _, "id": int(request_id)} as sent if "method" not in sent:
+                error = types.ErrorData(code=types.PARSE_ERROR, message="Unreadable answer")
+                return types.JSONRPCError(jsonrpc="2.0", id=request_id, error=error)
+    return None
