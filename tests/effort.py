@@ -1,4 +1,4 @@
-"""How many random cases a test draws."""
+"""How many cases a slow test takes."""
 
 import os
 

@@ -2,6 +2,7 @@
 
 The process caps its own memory at 1 GB and each call's CPU time. That is not wall time, and the cap
 is far above what a call needs, so a slow or busy machine does not fail it and a blow-up does.
+Lists reach the size limit if TOOLRT_FULL is set, and an eighth of it otherwise.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from typing_extensions import TypeAliasType
 
+from tests.effort import cases
 from toolrt import Runtime, tool
 
 MIB = 1 << 20
@@ -73,7 +75,7 @@ def nest(opening, core, closing, depth):
 
 
 def array(item, last=None):
-    count = (MIB - 1000) // (len(item) + 1)
+    count = (cases(MIB // 8, full=MIB) - 1000) // (len(item) + 1)
     return "[" + f"{item}," * count + (last or item) + "]"
 
 

@@ -17,11 +17,12 @@ from toolrt._schedule.scheduler import Scheduler
 BREAKS = []
 
 
-def caught_as(promise, text):
+def caught_as(promise, text, *, by=0):
+    """`by` is the seed to try first, for a break that few schedules show."""
+
     def register(sabotage):
-        BREAKS.append(
-            pytest.param(sabotage, rf"Promise {promise}: .*(?:{text})", id=sabotage.__name__)
-        )
+        complaint = rf"Promise {promise}: .*(?:{text})"
+        BREAKS.append(pytest.param(sabotage, complaint, by, id=sabotage.__name__))
 
     return register
 
@@ -161,7 +162,7 @@ def ignores_commit(patch):
     patch.setattr(Scheduler, "commit", lambda self, call: call.stop is None)
 
 
-@caught_as(3, "nothing had the right")
+@caught_as(3, "nothing had the right", by=1780)
 def interrupts_the_background(patch):
     around(patch, Session, "interrupt", lambda interrupt, self, background: interrupt(self, True))
 
@@ -363,10 +364,10 @@ def polls_for_the_end(patch):
     patch.setattr("toolrt.testing._virtual._MAX_TICKS", 1000)
 
 
-@pytest.mark.parametrize(("sabotage", "complaint"), BREAKS)
-def test_a_broken_runtime_is_caught(sabotage, complaint, monkeypatch):
+@pytest.mark.parametrize(("sabotage", "complaint", "first"), BREAKS)
+def test_a_broken_runtime_is_caught(sabotage, complaint, first, monkeypatch):
     sabotage(monkeypatch)
-    for seed in range(2000):
+    for seed in [first, *range(2000)]:
         if re.search(complaint, str(Schedule.numbered(seed).failure())):
             break
     else:
