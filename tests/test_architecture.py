@@ -1,6 +1,7 @@
 """The fence round the public API, and the direction of imports."""
 
 import ast
+import graphlib
 import inspect
 import subprocess
 import sys
@@ -15,44 +16,41 @@ REFERENCE = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-
 
 # A part of the core may import only from the rows above its own.
 LAYERS = [
-    {"_errors", "_extras", "_log", "_names", "_request"},
-    {"_call"},
-    {"_results"},
-    {"_schedule"},
-    {"_run"},
-    {"_arguments"},
+    {"_errors", "_extras", "_log", "_names", "_shedding"},
+    {"_results", "_arguments", "_tasks"},
     {"_define"},
-    {"_catalog", "_settings"},
-    {"_delivery"},
+    {"_settings", "_toolsets", "_events"},
+    {"_call"},
+    {"_schedule", "_reports", "_inbox"},
+    {"_outcomes", "coordination"},
+    {"_admission", "_run"},
+    {"_history"},
+    {"_seam"},
     {"_engine"},
-    {"coordination"},
-    {"_remote"},
-    {"_admission"},
+    {"_lifetime", "_handle"},
     {"_session"},
-    {"_control_tools"},
+    {"_runtime", "_control_tools"},
     {"__init__"},
 ]
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
 
-def run_time_nodes(node):
-    for child in ast.iter_child_nodes(node):
-        if not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
-            yield child
-            yield from run_time_nodes(child)
+# The one import that points back up, for the annotation of `RunContext.session`.
+EXCEPTION = (Path("_define/tool.py"), "toolrt._session.Session")
 
 
 def imports():
-    """Give (file, its part, imported module) for every import that runs."""
+    """Give (file, its part, imported module) for every import, those for type checkers too."""
     for path in sorted(PACKAGE.rglob("*.py")):
         file = path.relative_to(PACKAGE)
         part = file.parts[0].removesuffix(".py")
-        for node in run_time_nodes(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from ((file, part, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 assert node.level == 0, f"{file} has a relative import"
-                yield from ((file, part, f"{node.module}.{alias.name}") for alias in node.names)
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from ((file, part, name) for name in names if (file, name) != EXCEPTION)
 
 
 def own_imports():
@@ -68,6 +66,44 @@ def test_the_core_imports_only_from_the_layers_above():
         if part in RANK and RANK.get(target, len(LAYERS)) >= RANK[part]
     ]
     assert backwards == []
+
+
+def test_no_files_import_each_other():
+    def file_of(module):
+        path = Path(*module.split(".")[1:])
+        candidates = (path / "__init__.py", path.with_suffix(".py"), path.parent / "__init__.py")
+        parent = path.parent.with_suffix(".py") if path.parent.name else candidates[0]
+        return next(each for each in (*candidates, parent) if (PACKAGE / each).exists())
+
+    graph = graphlib.TopologicalSorter()
+    for file, _, module in imports():
+        if module.startswith("toolrt.") and file_of(module) != file:
+            graph.add(file, file_of(module))
+    assert list(graph.static_order())
+
+
+OWNERS = {
+    "_schedule/scheduler.py": {"state", "cancellable", "stop"},
+    "_run/runner.py": {"task", "returned"},
+    "_outcomes.py": {"uncut_size"},
+    "_admission.py": {"tool", "text", "args", "rules"},
+    "_inbox.py": {
+        *("reply", "latest", "callers", "readers", "final_readers"),
+        *("reply_told", "latest_told", "waiters"),
+    },
+}
+
+
+def test_each_field_of_a_call_has_one_writer():
+    written = {}
+    for path in PACKAGE.rglob("*.py"):
+        file = path.relative_to(PACKAGE)
+        if file.parts[0].removesuffix(".py") in RANK:
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                is_write = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+                if is_write and ast.unparse(node.value).endswith(("call", "original", "parent")):
+                    written.setdefault(file.as_posix(), set()).add(node.attr)
+    assert written == OWNERS
 
 
 def test_every_private_part_has_a_layer():

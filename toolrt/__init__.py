@@ -2,13 +2,11 @@
 
 import typing
 
-from toolrt._catalog.toolset import Toolset
+from toolrt._call import ToolCall, Turn
 from toolrt._define.decorator import tool
 from toolrt._define.function import FunctionTool
-from toolrt._define.options import DuplicatePolicy, ToolFlag, ToolOptions
-from toolrt._define.tool import Tool
-from toolrt._delivery.events import CallFinished, CallProgress, CallStarted, Event
-from toolrt._delivery.stats import ToolStats
+from toolrt._define.options import DuplicatePolicy, Resource, ToolFlag, ToolOptions
+from toolrt._define.tool import RunContext, Tool
 from toolrt._errors import (
     Cancelled,
     CancelUnknownError,
@@ -17,24 +15,25 @@ from toolrt._errors import (
     OutcomeUnknown,
     ToolError,
 )
+from toolrt._events import CallFinished, CallProgress, CallStarted, Event
+from toolrt._handle import CallHandle
 from toolrt._names import portable_name
-from toolrt._request import ToolCall
+from toolrt._reports import CallReport, CallSnapshot, ToolStats
 from toolrt._results.media import Audio, File, Image, Media
 from toolrt._results.messages import Messages
 from toolrt._results.result import Status, ToolResult
-from toolrt._run.body import Middleware
-from toolrt._run.context import RunContext
-from toolrt._schedule.turn import Turn
-from toolrt._session.handle import CallHandle, CallSnapshot
-from toolrt._session.runtime import Runtime
-from toolrt._session.session import Session
-from toolrt._settings import Instrument
+from toolrt._runtime import Runtime
+from toolrt._schedule.unknown import UnknownCall
+from toolrt._session import Session, keep_results
+from toolrt._settings import Instrument, Middleware
+from toolrt._toolsets import Toolset
 
 __all__ = [
     "Audio",
     "CallFinished",
     "CallHandle",
     "CallProgress",
+    "CallReport",
     "CallSnapshot",
     "CallStarted",
     "CancelUnknownError",
@@ -51,6 +50,7 @@ __all__ = [
     "Middleware",
     "NotCancellableError",
     "OutcomeUnknown",
+    "Resource",
     "RunContext",
     "Runtime",
     "Session",
@@ -64,7 +64,9 @@ __all__ = [
     "ToolStats",
     "Toolset",
     "Turn",
+    "UnknownCall",
     "control_tools",
+    "keep_results",
     "portable_name",
     "tool",
 ]

@@ -1,176 +1,413 @@
-"""The record of one call, and its lifecycle.
+"""A call: the request for it, where it comes from, its record and its lifecycle.
 
-NEW      Unknown to the scheduler. A call that is refused, or answered from memory, stays here.
-WAITING  Held up by a duplicate, a sequential call, a limit or the coordinator.
-READY    It owns its slots, but its body has not begun.
-RUNNING  Its body has begun. A stop is only a request, so it stays here until the body ends.
-ENDED    It holds nothing.
-
-These are all the moves. The runner makes the one to RUNNING, and the scheduler the others.
-
-    NEW --> WAITING: admitted
-    WAITING --> READY: nothing holds it, and it has its slots
-    READY --> RUNNING: its task enters the body
-    RUNNING --> ENDED: the body has really ended
-    WAITING --> ENDED: withdrawn, or answered by the coordinator
-    READY --> ENDED: withdrawn, or answered from memory
-
-Replying is apart from ending: a RUNNING call that has a reply is in the background.
+These are records. Each group of fields names the one module that writes it.
 """
 
 from __future__ import annotations
 
 import asyncio
-from contextlib import contextmanager
+import itertools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from contextvars import Context
-from enum import Enum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeAlias
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+from toolrt import _log
+from toolrt._arguments import identity
+from toolrt._define.options import DuplicateScope
+from toolrt._define.tool import AnyTool
+from toolrt._events import Subscription
+from toolrt._names import portable_name
+from toolrt._results.result import Status, ToolResult
+from toolrt._toolsets import Catalog
 
-    from toolrt._define.tool import Tool
-    from toolrt._delivery.events import Subscription
-    from toolrt._remote.claim import CallClaim
-    from toolrt._results.result import Status, ToolResult
-    from toolrt._run.scope import OneShotScope
-    from toolrt._schedule.slots import Gate
-    from toolrt._schedule.turn import Stage
-    from toolrt._session.opener import Opener
-
-# Who shares it (a prefix of "tenant, session id"), the tool's name, and the tool's own key.
-Key: TypeAlias = tuple[tuple[str | None, ...], str, str]
-
-
-class State(Enum):
-    NEW = "new"
-    WAITING = "waiting"
-    READY = "ready"
-    RUNNING = "running"
-    ENDED = "ended"
+Arguments: TypeAlias = str | bytes | Mapping[str, Any] | None
+# Who shares something: everyone `()`, a tenant `(tenant,)`, or a conversation `(tenant, id)`.
+Scope: TypeAlias = tuple[str | None, ...]
+# Who shares it, the tool's name, and the tool's own key.
+Key: TypeAlias = tuple[Scope, str, str]
+# Whose calls it counts, of which tool (None for every tool), and how many may run at once.
+Limit: TypeAlias = tuple[tuple[Scope, str | None], int]
+# Who shares the resource and its name, the key (None for every key), and whether it is written.
+Use: TypeAlias = tuple[tuple[Scope, str], str | None, bool]
 
 
-# Reading a member off its class is slow enough to show in a dispatch.
-NEW, WAITING, READY, RUNNING, ENDED = State
+# The lifecycle. A stop is only a request, so a call stays RUNNING until its body has really ended.
+# Replying is apart from ending: a RUNNING call that has replied is in the background.
+
+NEW = "new"  # A call that is refused, or answered from memory, stays here.
+WAITING = "waiting"  # For a duplicate, a sequential call, a resource, a slot or the coordinator.
+READY = "ready"  # It has its slots, but its body has not begun.
+RUNNING = "running"
+ENDED = "ended"
+
+
+class Move(dict[str, str]):
+    """From each state in which a move is legal, to the next: `call.state = END[call.state]`."""
+
+    def __missing__(self, state: str) -> NoReturn:
+        raise RuntimeError(f"A call that is {state} cannot become {next(iter(self.values()))}.")
+
+
+WAIT = Move({NEW: WAITING})
+GRANT = Move({NEW: READY, WAITING: READY})
+BEGIN = Move({READY: RUNNING})
+END = Move({WAITING: ENDED, READY: ENDED, RUNNING: ENDED})
+
+
+class Turn:
+    """One response of the model. Its calls keep to `sequential`, and are each other's duplicates.
+
+    The calls that a provider adapter gives know their turn. For others, pass one to each `submit`.
+    """
+
+    __slots__ = ("_began", "_latest")
+
+    def __init__(self) -> None:
+        # Written by the scheduler.
+        self._began: tuple[int, float] | None = None  # Its first call's number and time.
+        self._latest: dict[Key, Call] = {}  # The last call admitted under each key, ended or not.
+
+
+@dataclass(frozen=True, init=False)
+class ToolCall:
+    """One request to run a tool.
+
+    Attributes:
+        name: The tool's own name, or its portable spelling.
+        arguments: JSON text, bytes or a mapping.
+        call_id: The provider's id. One is generated if it is missing or empty.
+        incomplete: The call was cut off or cancelled upstream, so it must not run.
+        approved: A person's decision on a call that needs approval. Only the host sets it.
+
+    A `turn` counts for the call's first submission only, and no copy has it.
+    """
+
+    name: str
+    arguments: Arguments = None
+    call_id: str | None = None
+    incomplete: bool = False
+    approved: bool | None = None
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        call_id: str | None = None,
+        incomplete: bool = False,
+        approved: bool | None = None,
+        *,
+        turn: Turn | None = None,
+    ) -> None:
+        # A form field such as "no" is truthy, and must not pass for consent.
+        if approved is not None and not isinstance(approved, bool):
+            raise TypeError(f"approved must be True, False or None, not {approved!r}")
+        # Written out, because the `__init__` of a frozen dataclass takes twice as long.
+        fields = self.__dict__
+        fields["name"] = name
+        fields["arguments"] = arguments
+        fields["call_id"] = call_id
+        fields["incomplete"] = incomplete
+        fields["approved"] = approved
+        if turn is not None and approved is None:
+            _TURN.__set__(self, turn)
+
+    # A slot keeps the turn out of `vars`, which hosts and serialisers read.
+    __slots__ = ("__dict__", "__weakref__", "_turn")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def _take_turn(self) -> Turn | None:
+        turn: Turn | None = getattr(self, "_turn", None)
+        if turn is not None:
+            _TURN.__delete__(self)
+        return turn
+
+
+_TURN: Any = vars(ToolCall)["_turn"]
+
+
+class Conversation:
+    """What the sessions with one tenant and id share. It lives for as long as anything needs it."""
+
+    __slots__ = (  # noqa: RUF023
+        "tenant", "id", "scope", "party", "by_id", "size", "sessions", "untaken", "changed",
+        "blocks", "__weakref__",
+    )  # fmt: skip
+
+    def __init__(self, scope: Scope) -> None:
+        self.tenant, self.id = scope[:2]
+        self.scope = scope  # A private conversation's has a third item, so that none equals it.
+        # Whom fair shares are counted for. A conversation with no tenant is its own.
+        self.party = scope if self.tenant is None else (self.tenant,)
+
+        # Written by the engine, through `add` and `remove`.
+        self.by_id: dict[str, Call | _SameId] = {}
+        self.size = 0  # Calls in flight.
+
+        # Written by the inbox.
+        self.sessions = 0  # Those that are open.
+        # By the result's `id`, oldest first, each with its expiry and its size.
+        self.untaken: OrderedDict[int, tuple[ToolResult, float, int]] = OrderedDict()
+        self.changed: asyncio.Future[None] | None = None
+        self.blocks: dict[object, dict[int, ToolResult]] = {}  # What each `keep_results` was given.
+
+    @property
+    def is_private(self) -> bool:
+        return len(self.scope) > 2
+
+    def within(self, reach: DuplicateScope) -> Scope:
+        if reach == "session":
+            return self.scope
+        return self.party if reach == "tenant" else ()
+
+    def add(self, call: Call) -> None:
+        self.size += 1
+        if self.by_id.setdefault(call.id, call) is not call:
+            self._same_id(call.id).add(call)
+
+    def remove(self, call: Call) -> None:
+        self.size -= 1
+        entry = self.by_id.pop(call.id)
+        if entry is not call and isinstance(entry, _SameId):
+            entry.remove(call)
+            if entry.requests:
+                self.by_id[call.id] = entry
+
+    def find(self, call_id: str) -> list[Call]:
+        entry = self.by_id.get(call_id)
+        if isinstance(entry, _SameId):
+            return list(entry.requests)
+        return [] if entry is None else [entry]
+
+    def original(self, call_id: str, request: str) -> Call | None:
+        """Give the call in flight that has this id, name and arguments."""
+        return self._same_id(call_id).calls.get(request)
+
+    def calls(self) -> list[Call]:
+        """Those that are admitted and have no final result, oldest first."""
+        entries = list(self.by_id.values())
+        calls = [entry for entry in entries if isinstance(entry, Call)]
+        if len(calls) < len(entries):
+            calls += [c for each in entries if isinstance(each, _SameId) for c in [*each.requests]]
+            calls.sort(key=lambda call: call.number)
+        return calls
+
+    def _same_id(self, call_id: str) -> _SameId:
+        entry = self.by_id[call_id]
+        if isinstance(entry, Call):
+            first, entry = entry, _SameId()
+            entry.add(first)
+            self.by_id[call_id] = entry
+        return entry
+
+
+class _SameId:
+    """Calls in flight under one id. Arguments are compared only once an id comes a second time."""
+
+    __slots__ = ("calls", "requests")
+
+    def __init__(self) -> None:
+        self.requests: dict[Call, str] = {}
+        self.calls: dict[str, Call] = {}
+
+    def add(self, call: Call) -> None:
+        self.requests[call] = request = request_of(call.name, call.text)
+        self.calls.setdefault(request, call)
+
+    def remove(self, call: Call) -> None:
+        request = self.requests.pop(call)
+        if self.calls.get(request) is call:
+            del self.calls[request]
+
+
+def request_of(name: str, text: str) -> str:
+    """Identify a name and arguments as sent. Validating could add a fresh default, as a UUID."""
+    return f"{portable_name(name)} {identity(text)}"
+
+
+@dataclass(slots=True, eq=False)
+class SessionState:
+    """What the engine knows of a `Session`."""
+
+    conversation: Conversation
+    userdata: Any
+    background: bool
+    detach: bool
+    max_in_flight: int
+    listeners: list[Subscription]
+
+    # Written by the session.
+    catalog: Catalog
+    owns_catalog: bool = False  # Else it is the runtime's.
+    public: Any = None  # The `Session` itself.
+    watchers: list[Callable[[], object]] = field(default_factory=list)  # Its own, in the catalog.
+
+    # Written by the runtime's lifetime.
+    token: str = ""  # Names this opening of it, for a coordinator.
+    is_open: bool = False  # Until its close has returned.
+    accepting: bool = False  # Until its close has begun.
+    finishing: bool = False  # It is closing, but its own bodies may still make calls.
+
+    def calls(self) -> list[Call]:
+        return [call for call in self.conversation.calls() if call.session is self]
+
+    def detaches(self, call: Call) -> bool:
+        """Whether its close leaves a call to go on."""
+        return self.detach and any(reply.status is Status.RUNNING for reply in call.replies())
+
+
+class Rules:
+    """What can hold a call up or answer for it. Written at admission; most calls have none."""
+
+    __slots__ = ("arguments", "confirmed", "held", "key", "limits", "memo", "turn", "uses")
+
+    def __init__(self, confirmed: bool, turn: Turn | None, held: bool) -> None:
+        self.confirmed = confirmed  # It came with `confirm_duplicate: true`.
+        self.turn = turn  # Set if the order within its turn matters.
+        self.held = held  # Its policy is applied elsewhere, and it waits to be let through.
+        self.key: Key | None = None  # Calls with equal keys are duplicates.
+        self.memo: Key | None = None  # Calls with equal memos share a remembered result.
+        self.arguments: str | None = None  # Their digest, if the memo does not cover them all.
+        self.limits: tuple[Limit, ...] = ()
+        self.uses: tuple[Use, ...] = ()
 
 
 class Call:
-    """One call. Its fields are grouped by the layer whose concern they are."""
+    """The record that follows one call all the way."""
 
     __slots__ = (  # noqa: RUF023
-        "id", "name", "opener", "tool", "text", "args", "context", "parent", "parent_id",
-        "confirmed", "exempt", "lane", "memo", "limit", "finishers", "remote",
-        "state", "cancellable", "stop", "forced", "holds", "queued", "gate", "barrier", "stages",
-        "awaited",
-        "task", "scope", "timers", "on_thread", "returned", "size",
-        "reply", "latest", "wanted", "sharers", "claims", "watchers", "reply_told", "latest_told",
-        "waiters", "listeners",
+        "number", "id", "name", "session", "arrived", "turn", "context", "parent", "parent_id",
+        "tool", "text", "args", "rules",
+        "state", "cancellable", "stop",
+        "task", "returned",
+        "uncut_size",
+        "reply", "latest", "callers", "readers", "final_readers", "reply_told", "latest_told",
+        "waiters",
     )  # fmt: skip
 
-    # These are unset at first. Admission sets the first three for every call that it admits.
-    tool: Tool[Any, Any, Any]
+    # Admission sets these three for every call that it admits.
+    tool: AnyTool
     text: str  # The arguments as sent, which the body cannot alter.
     args: Any
-    size: int  # Of the content before any cut. Set with an `ok` result.
+    uncut_size: int  # Set by the outcomes, if they cut the content of what the body returned.
 
-    def __init__(self, id: str, name: str, opener: Opener, context: Context) -> None:
-        # Admission
-        self.id = id
+    def __init__(
+        self,
+        id: str | None,
+        name: str,
+        session: SessionState,
+        arrived: float,
+        turn: Turn | None,
+        context: Context,
+        maker: Call | None,
+    ) -> None:
+        # Fixed at admission.
+        self.number = number = next_number()
+        self.id = id or f"{_Process.id_prefix}{number}"
         self.name = name
-        self.opener = opener
-        self.context: Context | None = context  # Dropped at the end: it refers back to the call.
-        self.parent: Call | None = None  # The call whose body made this one, until this one ends.
+        self.session = session
+        self.arrived = arrived
+        self.turn = turn
+        self.context: Context | None = context
+        self.parent: Call | None = None  # The call whose body made this one.
         self.parent_id: str | None = None  # Set only within one conversation.
-        self.confirmed = False  # It came with `confirm_duplicate: true`.
-        # How many bodies of its tool may run at once. Zero if it needs no slot of any kind.
-        self.limit: float = 0
-        self.exempt = False  # It takes no runtime-wide slot.
-        self.lane: Key | None = None  # Calls with equal lanes are duplicates.
-        self.memo: Key | None = None  # Calls with equal memos share a remembered result.
-        self.finishers: list[Callable[[ToolResult], object]] | None = None  # From instruments.
-        self.remote: CallClaim | None = None  # Set if a coordinator applies its policy.
+        if maker is not None and maker.state is RUNNING:
+            self.parent = maker
+            if maker.session.conversation is session.conversation:
+                self.parent_id = maker.id
+        self.rules: Rules | None = None
 
-        # Scheduler
+        # Written by the scheduler.
         self.state = NEW
         self.cancellable = False  # CANCELLABLE, and not yet committed.
         self.stop: Status | None = None  # Why it was asked to stop. The first reason stands.
-        self.forced = False  # It was stopped although not cancellable.
-        self.holds = 0  # How many of lane, turn and coordinator it still waits for.
-        self.queued = False  # One of the holds is its lane's.
-        self.gate: Gate | None = None  # Set while it holds, or waits for, a slot.
-        self.barrier: Stage | None = None  # Set while one of the holds is its turn's.
-        self.stages: tuple[Stage, ...] = ()  # The stages that wait for its reply.
-        # What its body is taken to wait for: nested calls, and those that it closes or cancels.
-        self.awaited: set[Call] | None = None
 
-        # Runner
+        # Written by the runner.
         self.task: asyncio.Task[None] | None = None
-        self.scope: OneShotScope | None = None
-        self.timers: dict[str, asyncio.TimerHandle] | None = None
-        self.on_thread = False
         self.returned = False  # The body has returned, but the call has not ended yet.
 
-        # Delivery. A result is posted to the mailbox only while nobody has a claim on it.
+        # Written by the inbox.
         self.reply: ToolResult | None = None
         self.latest: ToolResult | None = None  # The reply, until an update follows it.
-        self.wanted = 1  # Deliveries of this call whose caller has not given up.
-        self.sharers: set[Opener] | None = None  # The sessions that have redelivered it.
-        self.claims = 1  # Callers that will return the reply, or else hand it back.
-        self.watchers = 0  # The same, for the final result.
-        self.reply_told = False  # Returned to a caller, or posted in the mailbox.
+        self.callers = 1  # Those that made or redelivered it, and have not given up.
+        self.readers = 1  # Those that will receive the reply, unless they stop waiting.
+        self.final_readers = 0  # The same, for the final result.
+        self.reply_told = False  # Received, or put in the inbox.
         self.latest_told = False
         self.waiters: list[asyncio.Future[None]] | None = None  # Woken by each new result.
-        self.listeners: list[Subscription] | None = None  # They hear its progress alone.
 
     @property
     def concluded(self) -> bool:
         """Whether the final result is known."""
         return self.latest is not None and self.latest.final
 
-    def lineage(self) -> set[Call]:
-        """This call and its ancestors, as far up as they are still running."""
-        line = set()
+    @property
+    def forced(self) -> bool:
+        """Whether its running body was told to stop although it is not cancellable."""
+        return self.stop is not None and not self.cancellable
+
+    @property
+    def own_key(self) -> str:
+        """Its idempotency key, unless it inherits one."""
+        return unique_name(self.number)
+
+    def lineage(self) -> list[Call]:
+        """This call and its ancestors, nearest first, as far up as they are still running."""
+        line = []
         call: Call | None = self
         while call is not None and call.state is RUNNING:
-            line.add(call)
+            line.append(call)
             call = call.parent
         return line
 
-    def in_background(self) -> bool:
-        """Whether it, or a call of its conversation that it works for, has already replied."""
-        if self.reply is not None:
-            return True
+    def replies(self) -> list[ToolResult]:
+        """Its own reply so far, and those of the calls of its conversation that it works for."""
         ancestors = self.parent.lineage() if self.parent and self.parent_id else ()
-        return any(ancestor.reply is not None for ancestor in ancestors)
+        return [call.reply for call in (self, *ancestors) if call.reply is not None]
 
-    def spared(self) -> bool:
-        """Nobody here wants it any more. True if a redelivery on another worker keeps it alive."""
-        return self.remote is not None and self.remote.spare()
+    def weigh(self, result: ToolResult) -> int:
+        """About how much memory one of its results takes, whose `output` is never cut."""
+        return weigh(result) + getattr(self, "uncut_size", 0)
 
-    @contextmanager
-    def awaiting(self, others: Iterable[Call]) -> Iterator[None]:
-        """Note that the body waits for these, so that none of them comes to wait for it in turn."""
-        awaited = self.awaited = self.awaited or set()
-        added = set(others) - awaited
-        awaited |= added
-        try:
-            yield
-        finally:
-            awaited -= added
+    def about(self) -> dict[str, Any]:
+        """The fields that name it in a log line."""
+        conversation = self.session.conversation
+        return _log.naming(self.name, self.id, conversation.tenant, conversation.id)
 
-    def next_result(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-        """Give a future that resolves when the call next has a result."""
-        waiter = loop.create_future()
-        if self.waiters is None:
-            self.waiters = [waiter]
-        else:
-            # Pruned at each doubling, so that a host that polls with a timeout leaves nothing.
-            if len(self.waiters).bit_count() == 1:
-                self.waiters = [other for other in self.waiters if not other.done()]
-            self.waiters.append(waiter)
-        return waiter
+    def let_go(self) -> None:
+        """Drop what refers back to the call, so that freeing it needs no garbage collection."""
+        self.context = self.parent = self.turn = None
 
-    async def until_concluded(self) -> ToolResult:
-        while self.latest is None or not self.latest.final:
-            await self.next_result(asyncio.get_running_loop())
-        return self.latest
+
+def weigh(result: ToolResult) -> int:
+    """Count a result's characters of content and bytes of media."""
+    size = len(result.content)
+    return size + sum(len(part.data) for part in result.parts) if result.parts else size
+
+
+class _Process:
+    """Random names for this process. Equal ids from two workers would pass for redeliveries."""
+
+    name: str
+    id_prefix: str
+
+    @classmethod
+    def rename(cls) -> None:
+        cls.name = os.urandom(10).hex()
+        cls.id_prefix = f"toolrt_{cls.name[:12]}_"
+
+
+_Process.rename()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Process.rename)
+
+next_number: Callable[[], int] = itertools.count(1).__next__
+
+
+def unique_name(number: int) -> str:
+    """Give 32 hex digits that no other number gives, in this process or another."""
+    return f"{_Process.name}{number:012x}"

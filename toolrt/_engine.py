@@ -1,83 +1,292 @@
-"""Joins the scheduler, the runner and the delivery of results. A valid call passes through:
+"""The path of a call. The engine alone calls the scheduler, the runner and the inbox.
 
-enter      The scheduler takes it in, and it is started if nothing is in its way.
-carry_out  Otherwise the scheduler orders its start later, as it does each stop.
-end        Its body is over, so the scheduler frees what it held.
-conclude   Its final result is published. A refused call comes straight here.
-answer     That result, like each update before it, reaches a caller or the mailbox.
+submit   Admission checks the request, history may answer it, and the scheduler takes it in.
+start    The runner spawns it, at once or when the scheduler later orders that.
+end      Its body is over, so the scheduler frees what it held.
+publish  Its final result goes to the inbox and the listeners. A refused call comes straight here.
 """
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import logging
+import math
+from asyncio import _get_running_loop
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 from toolrt import _log
-from toolrt._call import READY, Call
-from toolrt._catalog.mount import Mounts
-from toolrt._delivery.events import Events
-from toolrt._delivery.stats import Tally
+from toolrt._admission import Admission
+from toolrt._call import (
+    NEW,
+    READY,
+    RUNNING,
+    WAITING,
+    Arguments,
+    Call,
+    Conversation,
+    Scope,
+    SessionState,
+    ToolCall,
+    Turn,
+    request_of,
+    weigh,
+)
+from toolrt._define.tool import AnyTool
+from toolrt._errors import ClosedError
+from toolrt._events import CallFinished, CallProgress, CallStarted, Events, Subscription
+from toolrt._history import History
+from toolrt._inbox import Inbox
+from toolrt._outcomes import Outcomes
+from toolrt._reports import Tally, describe_wait
 from toolrt._results.result import Status, ToolResult
-from toolrt._run.outcomes import Outcomes, about
+from toolrt._run.context import CallContext
 from toolrt._run.runner import Runner
-from toolrt._schedule.memory import Memory
-from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Refusal, Scheduler
+from toolrt._schedule.policy import Verdict
+from toolrt._schedule.scheduler import OUT_OF_LINE, START, STOP, WITHDRAWN, Refusal, Scheduler
+from toolrt._settings import Settings
+from toolrt._tasks import Tasks
 
 if TYPE_CHECKING:
-    from toolrt._delivery.conversation import Conversation
-    from toolrt._remote.remote import Remote
-    from toolrt._schedule.turn import Turn
-    from toolrt._session.opener import Opener
-    from toolrt._settings import Settings
+    from toolrt._seam import CallClaim, Seam
+    from toolrt.coordination import Coordinator
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Nothing finds a cycle of waits that passes through other workers, so a limit breaks it.
+NESTED_WAIT_SECONDS = 30.0
+_UNKNOWN = Status.UNKNOWN
+
+
+def step(method: Callable[Concatenate[Engine, P], R]) -> Callable[Concatenate[Engine, P], R]:
+    """Mark a way in to the engine that changes the scheduler. Its orders are then carried out."""
+
+    @wraps(method)
+    def run(self: Engine, *args: Any) -> Any:
+        try:
+            return method(self, *args)  # type: ignore[call-arg]
+        finally:
+            if self.scheduler.orders:
+                self._carry_out()
+
+    return run  # type: ignore[return-value]
 
 
 class Engine:
-    """The state that all of a runtime's sessions share."""
-
-    def __init__(self, settings: Settings) -> None:
-        memory = Memory(self._now, settings.max_remembered, settings.max_remembered_size)
+    def __init__(self, settings: Settings, coordinator: Coordinator | None) -> None:
         self.settings = settings
-        self.scheduler = Scheduler(settings.max_in_flight, settings.max_concurrency, memory)
-        self.runner = Runner(self, settings.middleware, settings.timeout, settings.cancel_grace)
+        self.tasks = tasks = Tasks()
         self.outcomes = Outcomes(settings.messages, settings.max_content_chars)
-        self.events = Events(self.runner)
-        self.mounts = Mounts(self.runner)
+        self.admission = Admission(settings, self.outcomes, coordinator is not None)
+        self.history = History(settings, self.outcomes, lambda: tasks.now())
+        self.scheduler = Scheduler()
+        self.runner = Runner(self, settings, self.outcomes)
+        self.inbox = Inbox(
+            tasks, settings.retention, settings.max_inbox_size, coordinator, self.history.told
+        )
+        self.events = Events(tasks)
         self.tally = Tally()
-        self.remote: Remote | None = None
-        self.accepting = False  # Started, and not closing.
-        self.openers: dict[Opener, None] = {}  # From their opening until they have drained.
-        self.conversations: dict[tuple[str | None, str | None], Conversation] = {}
+        self.seam: Seam | None = None
+        self._claims: dict[Call, CallClaim] = {}
+        if coordinator is not None:
+            from toolrt._seam import Seam
+
+            self.seam = Seam(self, coordinator, settings.retention)
+            self._claims = self.seam.claims
+        self._conversations: WeakValueDictionary[Scope, Conversation] = WeakValueDictionary()
+        self._extras: dict[Call, _Extras] = {}
         self._carrying_out = False
 
+    def conversation(self, scope: Scope) -> Conversation:
+        found = self._conversations.get(scope)
+        if found is None:
+            found = self._conversations[scope] = Conversation(scope)
+        return found
+
     def calls(self) -> list[Call]:
-        return [call for conversation in self.conversations.values() for call in conversation.calls]
+        conversations = (ref() for ref in self._conversations.valuerefs())
+        return [call for each in conversations if each and each.size for call in each.calls()]
 
-    def enter(self, call: Call, turn: Turn | None, may_be_eager: bool) -> bool:
-        """Put a valid call in flight, or else refuse it and give False."""
-        opener = call.opener
-        room = len(opener.conversation.calls) < opener.max_in_flight
-        if self.events.swamped and self.events.is_behind(opener):
-            room = False
-        if (refusal := self.scheduler.admit(call, turn, room)) is not None:
-            self.refuse(call, refusal)
-            return False
-        opener.conversation.add(call)
-        opener.busy += 1
-        if call.state is READY and not self.scheduler.orders:
+    def caller(self) -> Call | None:
+        """The call whose running body, or a task of that body's, is executing now."""
+        call: Call | None = self.tasks.current.get()
+        return call if call is not None and call.state is RUNNING else None
+
+    def require_accepting(self, session: SessionState) -> None:
+        """A body that a close is waiting for may still make the calls that it needs to finish."""
+        if not session.accepting:
+            caller = self.caller()
+            if not session.finishing or caller is None or caller.session is not session:
+                raise ClosedError(
+                    "This runtime or session is not open: use it inside `async with`."
+                )
+        self.tasks.require_loop()
+        if not self.tasks.on_loop():
+            raise RuntimeError("Make calls from code that runs on the runtime's event loop.")
+
+    # Admit
+
+    def _submit(
+        self,
+        session: SessionState,
+        name: str | ToolCall,
+        arguments: Arguments,
+        call_id: str | None,
+        turn: Turn | None,
+        may_be_eager: bool,
+    ) -> Call:
+        """Give the call that answers a request, with the caller counted as a reader of its reply.
+
+        The call may have been refused already, or be an older one that this request redelivers.
+        After an eager start it may even have ended.
+        """
+        tasks, conversation = self.tasks, session.conversation
+        if not session.accepting or _get_running_loop() is not tasks.loop:
+            self.require_accepting(session)
+        incomplete, approved = False, None
+        if isinstance(name, ToolCall):
+            if arguments is not None or call_id is not None:
+                raise TypeError("Pass either a ToolCall, or a name with its arguments and call_id.")
+            own_turn = name._take_turn()
+            turn, incomplete, approved = turn or own_turn, name.incomplete, name.approved
+            name, arguments, call_id = name.name, name.arguments, name.call_id
+        if type(name) is not str or (call_id and type(call_id) is not str):
+            name, call_id = str(name), call_id and str(call_id)
+
+        tool = session.catalog.by_name.get(name)
+        if tool is None or tool.enabled is not None:
+            tool = session.catalog.find(name, session.userdata)
+        name = name if tool is None else tool.name
+        parent = tasks.current.get()
+        call = Call(call_id, name, session, tasks.now(), turn, copy_context(), parent)
+        if turn is not None:
+            self.scheduler.open_turn(call)
+        # A redelivery is answered even if its tool has been removed since.
+        if call_id in conversation.by_id and not incomplete:  # noqa: SIM102
+            if (original := self._redeliver(call, arguments)) is not None:
+                return original
+        if self.settings.instruments:
+            self._instrument(call, tool, arguments)
+
+        answer = self.admission.check(call, tool, arguments, incomplete, approved)
+        try:
+            if answer is None:
+                answer = self._enter(call, may_be_eager)
+            if answer is not None:
+                self._publish(call, answer)
+        except BaseException:  # From a signal handler, say. The body may run, with nobody waiting.
+            self.inbox.remove_reader(call)
+            raise
+        return call
+
+    submit = step(_submit)
+
+    @step
+    def submit_all(
+        self, session: SessionState, requests: list[ToolCall], calls: list[Call]
+    ) -> None:
+        """Admit one turn before any of it starts. `calls` gets each, even if a later one raises."""
+        turn = (requests[0]._take_turn() if requests else None) or Turn()
+        for request in requests:
+            calls.append(self._submit(session, request, None, None, turn, False))
+
+    def _redeliver(self, call: Call, arguments: Arguments) -> Call | None:
+        """Give the call in flight that has this one's id, name and arguments, and join it."""
+        text = self.admission.text_of(arguments)
+        if text is None:
+            return None
+        original = call.session.conversation.original(call.id, request_of(call.name, text))
+        if original is None:
+            return None
+        if (parent := call.parent) is not None:
+            if self.scheduler.waits_for(original, parent.lineage()):
+                return None  # It would deadlock, so it is judged as a new call.
+            if original.reply is None and self.scheduler.note_wait(parent, original):
+                replied = self.inbox.next_result(original)
+                replied.add_done_callback(lambda _: self.scheduler.end_wait(parent, original))
+        self.inbox.add_reader(original, is_caller=True)
+        if original.session is not call.session:
+            self._extras_of(original).sessions.add(call.session)
+        if call.turn is not None and original.reply is None:
+            self.scheduler.join_turn(original, call.turn)
+        return original
+
+    def _instrument(self, call: Call, tool: AnyTool | None, arguments: Arguments) -> None:
+        assert call.context is not None
+        text, finishers = self.admission.text_of(arguments), self._extras_of(call).finishers
+        for instrument in self.settings.instruments:
+            try:
+                finishers.append(call.context.run(instrument, CallContext(call, self), tool, text))
+            except Exception as error:
+                _log.error("instrument failed", error, **call.about())
+
+    def _enter(self, call: Call, may_be_eager: bool) -> ToolResult | None:
+        """Put a valid call in flight, or else give the result that answers it."""
+        session, rules, scheduler = call.session, call.rules, self.scheduler
+        full = None
+        if session.conversation.size >= session.max_in_flight:
+            full = "max_in_flight of the session"
+        elif scheduler.size >= self.settings.max_in_flight:
+            full = "max_in_flight of the runtime"
+        elif self.events.swamped and self.events.is_swamped(session.listeners):
+            full = "a listener's backlog"
+        if (rules is not None and rules.memo is not None) or self.history.unknown.names:
+            # The last call wins, so even a remembered one first stops the one in flight.
+            replaces = call.tool.on_duplicate == "replace" and scheduler.has_duplicate(call)
+            if not replaces and (answer := self.history.answer(call)) is not None:
+                return answer
+            if full is None and not self.history.reserve(call):
+                full = "max_remembered"
+        if (refusal := scheduler.admit(call, full is None)) is not None:
+            self.history.release(call)
+            return self._refusal(call, refusal, full)
+
+        session.conversation.add(call)
+        if call.state is READY and not scheduler.orders:
+            # An eager start would deepen a nested call's stack. And a policy has to see the same
+            # order of events on every Python.
+            may_be_eager = may_be_eager and not call.parent and (rules is None or not rules.key)
             self.runner.start(call, may_be_eager)
-        return True
+        elif call.state is WAITING:
+            self._wait(call)
+        return None
 
-    def refuse(self, call: Call, refusal: Refusal) -> None:
+    def _wait(self, call: Call) -> None:
+        if (seconds := call.tool.max_wait or self.settings.max_wait) and seconds < math.inf:
+            self.runner.limit_wait(call, seconds)
+        if self.seam is not None and call.rules is not None and call.rules.held:
+            if call.parent is not None and not seconds:
+                self.runner.limit_wait(call, NESTED_WAIT_SECONDS, "hold")
+            self.seam.claim(call)
+
+    def _refusal(self, call: Call, refusal: Refusal, full: str | None) -> ToolResult:
         verdict, other = refusal
+        if verdict is Verdict.OVERLOADED:
+            _log.warning("call refused for load", limit=full, **call.about())
+        elif _log.wants(logging.INFO):
+            holder = {f"holder_{k}": v for k, v in other.about().items()} if other else {}
+            _log.info("call refused", why=verdict.value, **call.about(), **holder)
+        if other is None:
+            return self.outcomes.refused(call, verdict)
         # A message reveals no other conversation's ids.
-        own = other is not None and other.opener.conversation is call.opener.conversation
-        other_id = other.id if other is not None and own else None
-        committed = other is not None and other.tool._plan.cancellable
-        self.conclude(call, self.outcomes.refused(call, verdict, other_id, committed))
+        is_own = other.session.conversation is call.session.conversation
+        return self.outcomes.refused(
+            call,
+            verdict,
+            other.id if is_own else None,
+            other.tool._plan.cancellable,
+            has_ended=other.concluded,
+            is_nested=other.parent_id is not None,
+        )
 
-    def carry_out(self) -> None:
-        """Do what the scheduler has decided. Follows every step that may have given orders."""
+    # Schedule
+
+    def _carry_out(self) -> None:
+        """Do what the scheduler has decided."""
         if self._carrying_out:  # A listener has come back in. The loop below will get to it.
             return
         self._carrying_out = True
@@ -87,76 +296,250 @@ class Engine:
                 order, call = orders.popleft()
                 if order is STOP:
                     self.runner.stop(call)
-                elif order is WITHDRAWN:
-                    self.conclude(call, self.outcomes.stopped(call, started=False))
                 elif order is START and call.state is READY:
-                    # The call that it waited behind may have left the answer.
-                    if (result := self.scheduler.recall(call)) is None:
-                        self.runner.start(call, may_be_eager=False)
-                    else:
-                        self.scheduler.end(call)
-                        self.conclude(call, result)
+                    self._start_waiter(call)
+                elif order is WITHDRAWN:
+                    self._conclude(call, self.outcomes.stopped(call, started=False))
+                elif order is OUT_OF_LINE and call in self._claims:
+                    self._claims[call].changed()
         finally:
             self._carrying_out = False
 
+    def _start_waiter(self, call: Call) -> None:
+        # The call that it waited behind may have left the answer.
+        if (answer := self.history.answer(call)) is not None:
+            self._end(call, answer)
+        elif call not in self._claims or self._claims[call].may_start():
+            self.start(call)
+
+    @step
+    def let_through(self, call: Call) -> None:
+        self.runner.end_limit(call, "hold")
+        self.scheduler.let_through(call)
+
+    def is_in_line(self, call: Call) -> bool:
+        return self.scheduler.is_in_line(call)
+
+    def is_sure_of_slots(self, call: Call) -> bool:
+        return self.scheduler.is_sure_of_slots(call)
+
+    def waiting_for(self, call: Call) -> str | None:
+        return describe_wait(call, self.scheduler.obstacle(call))
+
+    @step
+    def wait_ran_out(self, call: Call) -> None:
+        if call.state in (WAITING, READY) and call.reply is None:
+            _log.warning("call waited too long", waiting_for=self.waiting_for(call), **call.about())
+            self.scheduler.stop(call, Status.TIMED_OUT)
+
+    def waits_for(self, call: Call, body: Call | None) -> bool:
+        """Whether a call might be unable to end before a running body, or its ancestors, have."""
+        return body is not None and self.scheduler.waits_for(call, body.lineage())
+
+    @contextmanager
+    def awaiting(self, body: Call | None, calls: Iterable[Call]) -> Iterator[None]:
+        """Note that a body waits for these calls, so that none comes to wait for it in turn."""
+        noted = [(body, c) for c in calls if body and self.scheduler.note_wait(body, c)]
+        try:
+            yield
+        finally:
+            for waiter, call in noted:
+                self.scheduler.end_wait(waiter, call)
+
+    # Run
+
+    def start(self, call: Call) -> None:
+        self.runner.start(call, False)
+
+    def begin(self, call: Call) -> None:
+        self.scheduler.begin(call)
+        if self._claims and call in self._claims:
+            self._claims[call].started = True
+        if self.events.listeners or call.session.listeners:
+            event = CallStarted(*_header(call), call.args)
+            self.events.emit(call.session.listeners, event, call.session, call)
+
+    def commit(self, call: Call) -> bool:
+        committed = self.scheduler.commit(call)
+        if not committed:
+            self.runner.absorb(call)
+        return committed
+
+    def idempotency_key(self, call: Call) -> str:
+        claim = self._claims.get(call)
+        return (claim and claim.idempotency_key) or self.history.inherited.get(call, call.own_key)
+
+    def fence(self, call: Call) -> int | None:
+        return self._claims[call].fence if call in self._claims else None
+
+    def listeners_of(self, call: Call) -> list[Subscription]:
+        """Those that hear this one call's progress."""
+        return [] if call.concluded else self._extras_of(call).listeners
+
+    def is_heard(self, call: Call) -> bool:
+        return bool(self.events.listeners or call.session.listeners or call in self._extras)
+
+    def progress(
+        self, call: Call, message: str | None, done: float | None, total: float | None
+    ) -> None:
+        if call.state is RUNNING and not call.concluded and self.is_heard(call):
+            own = self._extras[call].listeners if call in self._extras else []
+            event = CallProgress(*_header(call), message, done, total)
+            self.events.emit(call.session.listeners + own, event, call.session, call)
+
+    @step
+    def update(self, call: Call, value: Any) -> None:
+        if call.state is RUNNING and not call.concluded:
+            update = self.outcomes.returned(call, value)
+            if call.session.background and call.stop is None:
+                self._answer(call, self.outcomes.running(call, update))
+            # Second, so that a listener finds it in the background.
+            self.progress(call, update.content, None, None)
+
+    # Stop
+
+    @step
+    def stop(self, call: Call, reason: Status) -> bool:
+        return self.scheduler.stop(call, reason)
+
+    @step
     def cancel(self, calls: Iterable[Call], force: bool = False) -> list[Call]:
         """Stop those of the calls that can be stopped, and give the others."""
-        unstoppable = [
-            c for c in list(calls) if not self.scheduler.stop(c, Status.CANCELLED, force)
-        ]
-        self.carry_out()
-        return unstoppable
+        return [c for c in list(calls) if not self.scheduler.stop(c, Status.CANCELLED, force)]
 
-    def end(self, call: Call, result: ToolResult) -> None:
+    def give_up(self, calls: list[Call]) -> None:
+        """A caller has been cancelled, so its replies go to the inbox."""
+        if not self.tasks.loop.is_closed():  # Else the caller is being garbage collected.
+            for call in calls:
+                self.inbox.remove_reader(call, is_caller=True)
+            self.drop_unwanted([call for call in calls if not call.callers])
+
+    def drop_unwanted(self, calls: list[Call]) -> None:
+        """Cancel the CANCELLABLE calls that no caller in an open session wants, on any worker."""
+        unwanted = [call for call in calls if call.cancellable and not self._is_wanted(call)]
+        self.cancel(c for c in unwanted if not (c in self._claims and self._claims[c].spare()))
+
+    def sessions_of(self, call: Call) -> set[SessionState]:
+        """Those that have made or redelivered a call."""
+        return {call.session, *(self._extras[call].sessions if call in self._extras else ())}
+
+    def _is_wanted(self, call: Call) -> bool:
+        if not call.callers:
+            return False
+        return any(each.accepting or each.detaches(call) for each in self.sessions_of(call))
+
+    @step
+    def time_out(self, call: Call) -> bool:
+        stopping = self.scheduler.stop(call, Status.TIMED_OUT)
+        seconds = call.tool.timeout or self.settings.timeout
+        where = self.runner.stack(call)
+        _log.warning("call timed out", seconds=seconds, stopping=stopping, at=where, **call.about())
+        return stopping
+
+    @step
+    def overdue(self, call: Call) -> None:
+        """Answer for a body that has timed out, and has not stopped."""
+        if not call.concluded:
+            result = self.outcomes.say(call, Status.TIMED_OUT, "overdue")
+            result.final = False
+            self._answer(call, result)
+
+    @step
+    def abandon(self, call: Call) -> None:
+        """Answer for a call that a forced close will wait for no longer.
+
+        A body keeps its key and its slots until it really ends.
+        """
+        if call.state is RUNNING:
+            _log.error("call abandoned", **call.about())
+            result = self.outcomes.cut_short(call)
+            self.history.learn(call, result)
+            self._publish(call, result)
+        elif call in self._claims:  # The truth is here, though it is not yet on record.
+            self._claims[call].deliver()
+
+    # Deliver
+
+    def _end(self, call: Call, result: ToolResult) -> None:
         """Take an admitted call's final result."""
-        self.scheduler.end(call, result)
-        if call.latest is not None and call.latest.final:
-            _log.warning("abandoned call ended", None, status=result.status.value, **about(call))
-            if call.remote is not None:
-                call.remote.release(result)
-        else:
-            self.conclude(call, result)
-        if self.scheduler.orders:
-            self.carry_out()
+        is_news = call.rules is not None or result.status is _UNKNOWN or self.history.unknown.names
+        if is_news and call.state is RUNNING:
+            self.history.learn(call, result)
+        self.scheduler.end(call)
+        self._conclude(call, result)
 
-    def conclude(self, call: Call, result: ToolResult) -> None:
-        """Publish a call's final result, refusals included."""
-        if (claim := call.remote) is not None and claim.release(result):
-            return  # Other workers must hear first. The claim comes back here when they have.
-        opener = call.opener
-        was_in_flight = opener.conversation.remove(call)
-        self.answer(call, result)
+    end = step(_end)
+
+    def _conclude(self, call: Call, result: ToolResult) -> None:
+        self.runner.forget(call)
+        if self.history.reserved or self.history.inherited:
+            self.history.release(call)
+        if self._claims and call in self._claims:
+            self._claims[call].ended(result)  # It is published once it is on record.
+        else:
+            self._publish(call, result)
+
+    def _publish(self, call: Call, result: ToolResult) -> None:
+        if call.latest is not None and call.latest.final:
+            self._correct(call, call.latest, result)
+            return
+        session = call.session
+        if call.state is not NEW:
+            session.conversation.remove(call)
+        self._answer(call, result)
         self.tally.count(result)
-        call.context = call.parent = None
-        if call.finishers is not None:
-            for finish in call.finishers:
+        call.let_go()
+        if self._extras and (extras := self._extras.pop(call, None)) is not None:
+            for finish in extras.finishers:
                 try:
                     finish(result)
                 except BaseException as error:
-                    _log.error("instrument failed", error, **about(call))
-        if self.events.listeners or opener.listeners:
-            self.events.finished(call, result)
-        if was_in_flight:
-            opener.release()
+                    _log.error("instrument failed", error, **call.about())
+        if self.events.listeners or session.listeners:
+            event = CallFinished(*_header(call), result)
+            self.events.emit(session.listeners, event, session, call, call.state is NEW)
 
-    def answer(self, call: Call, result: ToolResult) -> None:
-        """Give the call a result: its reply if it has none, else an update."""
+    publish = step(_publish)
+
+    def _correct(self, call: Call, given: ToolResult, truth: ToolResult) -> None:
+        """An abandoned body has ended after all. What it did follows `unknown` as an update."""
+        _log.warning("abandoned call ended", None, status=truth.status.value, **call.about())
+        if given.status is _UNKNOWN and truth.status is not _UNKNOWN:
+            self.inbox.answer(call, truth)
+        elif self.seam is not None:
+            self.seam.coordinator.received(call.session.conversation.scope, truth)
+
+    def _answer(self, call: Call, result: ToolResult) -> None:
         if call.reply is None:
-            call.reply = call.latest = result
-            if call.stages:
+            if self.scheduler.turns.places:
                 self.scheduler.replied(call)
-            if call.remote is not None and not result.final:
-                call.remote.replied(result)
-        else:
-            call.opener.conversation.mailbox.supersede(call, result)
-        if not call.claims:
-            call.opener.conversation.mailbox.post(call)
-        if call.waiters is not None:
-            waiters, call.waiters = call.waiters, None
-            for waiter in waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+            if self._claims and not result.final and call in self._claims:
+                self._claims[call].replied(result)
+        self.inbox.answer(call, result)
 
-    @staticmethod
-    def _now() -> float:
-        return asyncio.get_running_loop().time()
+    answer = step(_answer)
+
+    def post(self, conversation: Scope, result: ToolResult) -> None:
+        """Put a result in an inbox, for a call that is not in flight here."""
+        self.inbox.add(self.conversation(conversation), result, weigh(result))
+
+    def _extras_of(self, call: Call) -> _Extras:
+        if call not in self._extras:
+            self._extras[call] = _Extras()
+        return self._extras[call]
+
+
+class _Extras:
+    """What few calls have, until their final result."""
+
+    __slots__ = ("finishers", "listeners", "sessions")
+
+    def __init__(self) -> None:
+        self.finishers: list[Callable[[ToolResult], object]] = []  # From instruments.
+        self.listeners: list[Subscription] = []  # They hear its progress alone.
+        self.sessions: set[SessionState] = set()  # Other sessions that have redelivered it.
+
+
+def _header(call: Call) -> tuple[str, str, str | None, str | None]:
+    conversation = call.session.conversation
+    return call.id, call.name, conversation.id, conversation.tenant

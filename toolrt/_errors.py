@@ -21,7 +21,8 @@ class OutcomeUnknown(ToolError):
 class Cancelled(asyncio.CancelledError):
     """The body is stopping because a cancel was asked for.
 
-    `RunContext.commit` raises it, and so may a thread that sees `cancel_requested`.
+    `RunContext.commit` raises it, and so may a thread that sees `cancel_requested`. A message,
+    such as the output so far, is added to the result.
     """
 
 

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, Any, cast
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
-__all__ = ["bound", "debug", "error", "info", "printable", "wants_debug", "warning"]
-
 _standard = logging.getLogger("toolrt")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -25,14 +23,31 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def wants_debug() -> bool:
-    """Whether anything would keep a debug line."""
+def clip(text: str) -> str:
+    """Make a name or an id that a model chose safe to quote."""
+    if len(text) <= 200 and text.isprintable():
+        return text
+    return printable(text[:200])
+
+
+def naming(tool: str, call_id: str, tenant: str | None, session_id: str | None) -> dict[str, Any]:
+    """The fields that name a call in a log line. A standard record refuses one called `name`."""
+    return {
+        "tool": clip(tool),
+        "call_id": clip(call_id),
+        "session_id": session_id,
+        "tenant": tenant,
+    }
+
+
+def wants(level: int) -> bool:
+    """Whether anything would keep a line of this level."""
     if not _host_uses_structlog():
-        return _standard.isEnabledFor(logging.DEBUG)
+        return _standard.isEnabledFor(level)
     logger = bound()
     # Looked up on the class, because structlog's generic logger answers to any name.
     filters = hasattr(type(logger), "is_enabled_for")
-    return not filters or logger.is_enabled_for(logging.DEBUG)
+    return not filters or logger.is_enabled_for(level)
 
 
 def bound(**fields: Any) -> "FilteringBoundLogger":

@@ -1,17 +1,33 @@
-"""The seam through which a coordinator makes the policies hold across processes.
+"""The seam where a coordinator meets the engine: before a call starts, and before its result goes.
 
-`toolrt.redis` is built on this module alone, and so can a coordinator for another store be.
-Everything here happens on the runtime's event loop.
+The SQLite, PostgreSQL and Redis coordinators are built on this module alone. Everything here
+happens on the runtime's event loop.
 """
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeAlias
 
-from toolrt._call import Key
+from toolrt._call import Key, Scope
 from toolrt._results.result import Status, ToolResult
+from toolrt._schedule.memory import Remembered
 from toolrt._schedule.policy import Holder, Verdict, decide
+from toolrt._schedule.unknown import CallRecord, UnknownCall, Unresolved, meet_unknown
 
-__all__ = ["Claim", "Coordinator", "Holder", "Key", "Spawn", "Verdict", "decide"]
+__all__ = [
+    "CallRecord",
+    "Claim",
+    "Coordinator",
+    "Holder",
+    "Host",
+    "Key",
+    "Remembered",
+    "Scope",
+    "Spawn",
+    "Unresolved",
+    "Verdict",
+    "decide",
+    "meet_unknown",
+]
 
 # Runs a named job in the runtime's task group. A close waits for it.
 Spawn: TypeAlias = Callable[[str, Callable[[], Coroutine[Any, Any, None]]], None]
@@ -20,29 +36,24 @@ Spawn: TypeAlias = Callable[[str, Callable[[], Coroutine[Any, Any, None]]], None
 class Claim(Protocol):
     """A valid call that waits for a coordinator's word.
 
-    The coordinator answers with `run`, `refuse`, `reuse` or `follow`. However the call then ends,
-    `result` is set, and its caller hears nothing until `released`. A method that comes too late
-    does nothing. Any of them may reach the host's listeners, and so bring new claims.
+    The coordinator answers with `admit` and `begin`, or else with `refuse`, `reuse`, `unknown` or
+    `follow`. However the call then ends, `result` is set, and its caller hears nothing until
+    `deliver`. A method that comes too late does nothing. Any of them may reach the host's
+    listeners, and so bring new claims.
 
     Attributes:
-        request: A digest of the name and arguments. With an equal id, it marks a redelivery.
-        policy: The tool's `on_duplicate`. It and `confirmed` are for `decide`.
-        key: Calls with equal keys are duplicates. None under `allow`. Its first item is who
-            shares it: `(tenant, session_id)`, `(tenant,)` or `()`.
-        memo: Calls with equal memos share an `ok` result for `remember` seconds. Else None.
+        record: What may be stored about the call.
+        session: Names the opening of the session that made it, on any worker.
+        key: Calls with equal keys are duplicates, for `decide`. None under `allow`.
+        turn_began: When its turn began, by the loop's clock.
         reply: Set if the call has replied without ending.
         result: Set once the call has ended.
     """
 
-    tenant: str | None
-    session_id: str | None
-    call_id: str
-    request: str
-    policy: str
-    confirmed: bool
+    record: CallRecord
+    session: str
     key: Key | None
-    memo: Key | None
-    remember: float
+    turn_began: float
     reply: ToolResult | None
     result: ToolResult | None
 
@@ -55,35 +66,44 @@ class Claim(Protocol):
         """It is CANCELLABLE, but past its point of no return."""
 
     @property
-    def barred(self) -> bool:
-        """It waits for a sequential call in its turn."""
+    def in_line(self) -> bool:
+        """It waits in this worker for a sequential call or a resource.
 
-    def ancestors(self) -> Iterable["Claim"]:
-        """The claims of the running calls that made this one, directly or not."""
-
-    def held_up_by(self) -> Mapping["Claim", bool]:
-        """The claims on this worker that wait for the coordinator, and that this call waits for.
-
-        The wait may pass through nested calls, limits and sequential calls, and a claim that has
-        not been let run waits for itself. True marks those that were made by a body on the way:
-        if one of them waits for this call in turn, refuse it with `Verdict.DEADLOCK`.
+        It must not take a place under its key until that ends, or two workers could deadlock.
         """
 
-    def run(self, fence: int | None) -> None:
-        """Let the body start, as soon as this worker's limits allow."""
+    @property
+    def ready(self) -> bool:
+        """Nothing in this worker would keep its body from starting."""
+
+    @property
+    def started(self) -> bool:
+        """Its body has really begun."""
+
+    def admit(self, fence: int | None) -> None:
+        """Say that its policy lets it run. It now queues for this worker's slots."""
+
+    def begin(self, idempotency_key: str) -> None:
+        """Say that it is on record as begun. Once admitted too, its body starts when it can.
+
+        The key is its record's, or that of the unknown call which it runs again.
+        """
 
     def refuse(
         self, verdict: Verdict, other_id: str | None = None, committed: bool = False
     ) -> None:
         """End the call unstarted. Name the holder only if it is in the same conversation."""
 
-    def reuse(self, remembered: ToolResult) -> None:
-        """Answer with an earlier call's result."""
+    def reuse(self, remembered: Remembered) -> None:
+        """Answer from an earlier call."""
+
+    def unknown(self) -> None:
+        """Answer that an earlier call like this one may or may not have taken effect."""
 
     def follow(self) -> None:
         """Mark the call as a redelivery of another worker's. Its results come through `relay`.
 
-        If it has been withdrawn already, its `result` now says that the outcome is unknown.
+        If it has been withdrawn already, its `result` is now `unknown`.
         """
 
     def relay(self, result: ToolResult) -> None:
@@ -101,19 +121,48 @@ class Claim(Protocol):
     def lose(self) -> None:
         """Say that the store no longer vouches for the call.
 
-        One that has not started is `overloaded`, a redelivery's outcome is unknown, and a body is
+        One that has not started is `overloaded`, a redelivery is `unknown`, and a body is
         cancelled if it can be.
         """
 
-    def released(self) -> None:
-        """Deliver `result`: other workers can see the end, or it is no use waiting for that."""
+    def deliver(self) -> None:
+        """Deliver `result`: it is on record, or it is no use waiting for that."""
+
+
+class Host(Protocol):
+    """What a coordinator may ask of its runtime.
+
+    Attributes:
+        retention: Seconds for which an untaken result, or an unknown call, is kept.
+    """
+
+    retention: float
+
+    def spawn(self, name: str, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run a job in the runtime's task group. A close waits for it."""
+
+    def post(self, conversation: Scope, result: ToolResult) -> None:
+        """Put a stored result, which this worker has claimed, in a conversation's inbox."""
+
+    def cut_short(self, record: CallRecord, begun: bool) -> ToolResult:
+        """Give the result of a dead worker's call that had not ended: `cancelled` or `unknown`."""
+
+    def resolved(self, record: CallRecord, took_effect: bool, output: Any) -> ToolResult:
+        """Give the update that `Runtime.resolve` makes of an unknown call."""
 
 
 class Coordinator(Protocol):
-    """What a runtime needs from a store that its workers share."""
+    """What a runtime needs from a store that its workers share.
 
-    async def start(self, spawn: Spawn) -> None:
-        """Called before any claim."""
+    The plain methods only take note: they must not call the host, or a claim's methods.
+
+    A conversation with a name has its inbox in the store. The worker that holds one of its results
+    owes it, until `received` or `release`. That goes for each claim's `result`, and for what is
+    passed to `Host.post` or `keep`. Results are told apart by identity.
+    """
+
+    async def start(self, host: Host) -> None:
+        """Called before anything else."""
 
     async def aclose(self) -> None:
         """Called once every session has drained. It must end the jobs that were spawned."""
@@ -121,14 +170,38 @@ class Coordinator(Protocol):
     def claim(self, claim: Claim) -> Callable[[], None]:
         """Take a call, in the order of arrival.
 
-        Gives a function that is called when the claim's `barred`, `reply` or `result` changes.
-        Neither this method nor that function may call a claim's methods: they only take note.
+        Gives a function that is called when the claim's `in_line`, `ready`, `reply` or `result`
+        changes.
         """
 
-    async def cancel(self, tenant: str | None, session_id: str | None, call_id: str) -> bool:
+    async def cancel(self, conversation: Scope, call_id: str) -> bool:
         """Do as `Session.cancel` does, for the calls on other workers.
 
         Raises:
             NotCancellableError: A call's worker refused.
             CancelUnknownError: No answer came.
         """
+
+    async def open_session(self, conversation: Scope, session: str) -> None:
+        """Claim a named conversation's stored results, and later ones while it is open here."""
+
+    async def close_session(self, conversation: Scope, session: str, normally: bool) -> None:
+        """Write out what has been noted. Neither this nor `open_session` raises in an outage."""
+
+    def keep(self, conversation: Scope, result: ToolResult) -> None:
+        """Note that a result waits in this worker's inbox. It may be stored already."""
+
+    def release(self, conversation: Scope, result: ToolResult) -> None:
+        """Give a result to whichever worker next has the conversation open. It may be new."""
+
+    def received(self, conversation: Scope, result: ToolResult) -> None:
+        """Note that a result is owed no longer. Called for every result, in any conversation."""
+
+    async def forget(self, conversation: Scope) -> None:
+        """Erase what is stored for a conversation."""
+
+    async def unknown_calls(self) -> list[UnknownCall]:
+        """List the unresolved calls of every worker, oldest first."""
+
+    async def resolve(self, entry: UnknownCall, took_effect: bool, output: Any) -> bool:
+        """Do as `Runtime.resolve` does."""

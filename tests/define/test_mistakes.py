@@ -30,7 +30,7 @@ class Unfinished(BaseModel):
         *(("remember", value, TypeError) for value in (None, True)),
         *(("max_concurrency", value, ValueError) for value in (0, -1)),
         *(("max_concurrency", value, TypeError) for value in (1.5, True)),
-        *(("flags", value, ValueError) for value in (4, -1)),
+        *(("flags", value, ValueError) for value in (8, -1)),
         *(("flags", value, TypeError) for value in ("CANCELLABLE", True)),
         *((hook, decide, TypeError) for hook in ("duplicate_key", "needs_approval", "enabled")),
         ("needs_approval", lambda: True, TypeError),

@@ -120,7 +120,7 @@ async def test_a_forced_close_reports_the_outcome_as_unknown(start, flags):
     await probe.started(1)
     probe.contexts[1].commit()
     await rt.aclose(timeout=0.01)
-    assert await statuses(running, waiting) == ["cancelled", "cancelled"]
+    assert await statuses(running, waiting) == ["unknown", "cancelled"]
     assert "outcome is unknown" in (await running.result()).content
     assert "never started" in (await waiting.result()).content
 
@@ -142,14 +142,14 @@ async def test_a_second_close_can_force_the_first(start):
     await settle()
     await rt.aclose(timeout=0)
     await patient
-    assert await statuses(handle) == ["cancelled"]
+    assert await statuses(handle) == ["unknown"]
 
 
 async def test_an_abandoned_thread_is_answered_and_keeps_its_key_until_it_ends(start, caplog):
     entered, gate = threading.Event(), threading.Event()
 
     @tool(on_duplicate="queue", duplicate_within="global")
-    def stuck():
+    def stuck(n: int = 1):
         entered.set()
         gate.wait()
 
@@ -160,13 +160,15 @@ async def test_an_abandoned_thread_is_answered_and_keeps_its_key_until_it_ends(s
         await session.aclose(timeout=0)
     assert "outcome is unknown" in (await handle.result()).content
     assert "call abandoned" in caplog.text
-    behind = rt.submit("stuck")
+    assert (await rt.call("stuck")).status == "unknown"
+    behind = rt.submit("stuck", {"n": 2})
     await settle()
     assert [call.state for call in rt.in_flight()] == ["waiting"]
     gate.set()
     assert await statuses(behind) == ["ok"]
     assert "abandoned call ended status='ok'" in caplog.text
-    assert session.take_updates() == []
+    assert [(truth.status, truth.first) for truth in session.take_updates()] == [("ok", False)]
+    assert await rt.unknown_calls() == []
 
 
 async def test_a_forced_close_returns_whatever_hangs(caplog):

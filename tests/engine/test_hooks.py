@@ -9,7 +9,7 @@ import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
 from toolrt import CallFinished, CallProgress, RunContext, ToolCall, ToolError, tool
-from toolrt._delivery import events
+from toolrt import _events as events
 
 
 @tool

@@ -163,7 +163,7 @@ async def test_long_content_is_cut_and_says_so(start):
     rt = await start(returning("x" * 5000), raising(ToolError("y" * 5000)), max_content_chars=200)
     long, failed = await rt.call_all([ToolCall("give"), ToolCall("fail")])
     assert len(long.content) == len(failed.content) == 200
-    assert long.content.endswith("5000 characters.]")
+    assert "x\n[Cut off: the full content has 5000 characters.]\nx" in long.content
     assert len(long.output) == 5000
     assert (await (await start(returning("x" * 9), max_content_chars=9)).call("give")).content == (
         "x" * 9

@@ -12,7 +12,7 @@ from toolrt import Turn
 class Permissive:
     """A coordinator that lets every call run."""
 
-    async def start(self, spawn):
+    async def start(self, host):
         pass
 
     async def aclose(self):
@@ -20,8 +20,12 @@ class Permissive:
 
     def claim(self, claim):
         soon = asyncio.get_running_loop().call_soon
-        soon(claim.run, None)
-        return lambda: claim.result and soon(claim.released)
+        soon(claim.admit, None)
+        soon(claim.begin, claim.record.idempotency_key)
+        return lambda: claim.result and soon(claim.deliver)
+
+    def received(self, conversation, result):
+        pass
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
@@ -50,8 +54,8 @@ async def test_a_coordinator_s_job_that_fails_is_logged_and_harms_nothing(start,
         raise OSError
 
     class Failing(Permissive):
-        async def start(self, spawn):
-            spawn("renewal", renew)
+        async def start(self, host):
+            host.spawn("renewal", renew)
 
     rt = await start(coordinator=Failing())
     await settle()

@@ -71,8 +71,8 @@ async def test_openers_of_one_conversation_share_it_but_drain_only_their_own(sta
         assert [result.call_id for result in outer.take_updates()] == ["dropped"]
         assert outer.in_flight()[0].arguments == {"n": 1, "key": ""}
     async with rt.session("s") as later:
-        assert later.take_updates() == []
-    assert [result.call_id for result in outer.take_updates()] == ["kept"]
+        assert [result.call_id for result in later.take_updates()] == ["kept"]
+    assert outer.take_updates() == []
 
 
 async def test_a_closed_session_is_freed(start):

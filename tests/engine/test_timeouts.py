@@ -112,7 +112,7 @@ async def test_a_forced_close_takes_its_timeout_and_one_grace():
     async with Runtime([tool(work)]) as rt:
         handle = rt.submit("work", {"seconds": 100, "cleanup": 3})
         await rt.aclose(timeout=10)
-        assert ((await handle.result()).status, now()) == ("cancelled", 13)
+        assert ((await handle.result()).status, now()) == ("unknown", 13)
 
 
 @virtual
@@ -170,10 +170,10 @@ async def test_a_remembered_result_expires_however_often_it_is_reused():
     assert reused == [False, True, True, False]
 
 
-@pytest.mark.parametrize("cap", [{"max_remembered": 2}, {"max_remembered_size": 8}])
+@pytest.mark.parametrize("cap", [{"max_remembered": 2}, {"max_remembered_size": 9}])
 @virtual
-async def test_the_oldest_remembered_results_make_way(cap):
-    async with Runtime([tool(work, remember=1000)], **cap) as rt:
+async def test_the_oldest_cached_results_make_way(cap):
+    async with Runtime([tool(work, remember=1000, read_only=True)], **cap) as rt:
         replies = [await rt.call("work", {"seconds": n}) for n in (1, 2, 3, 3, 2, 1)]
     assert [reply.reused_from is not None for reply in replies] == [0, 0, 0, 1, 1, 0]
 

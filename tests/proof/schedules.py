@@ -345,7 +345,8 @@ class Schedule:
         faults += [f"{call} is deadlocked" for call in trace._log.lingering]
         faults += [f"{r.call_id} leaks a secret" for r in trace.results() if "secret" in r.content]
         engine = host._runtime._engine
-        kept = engine.conversations, engine.scheduler._lanes, engine.scheduler._slots._gates
+        scheduler = engine.scheduler
+        kept = engine.calls(), scheduler._keys.places, scheduler.turns.places, engine.runner._timers
         if engine.scheduler.size or any(kept):
             faults.append(f"The closed runtime still holds {kept}")
         assert not faults, "\n".join([*faults, "", trace.timeline])

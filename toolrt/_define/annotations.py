@@ -1,19 +1,12 @@
 """Resolves a function's annotations one at a time, so that only those that matter must resolve."""
 
 import inspect
-import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from types import FrameType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from types import FrameType, SimpleNamespace
+from typing import Any, get_type_hints
 
 from toolrt._define.callables import underlying
-from toolrt._run.context import RunContext
-
-__all__ = ["Scope", "is_context", "local_names"]
-
-_SPELLS_CONTEXT = re.compile(r"['\"]?(Optional\[)?(\w+\.)*RunContext\b")
 
 
 class Scope:
@@ -31,10 +24,6 @@ class Scope:
         try:
             return get_type_hints(holder, self._globals, self.locals, include_extras=True)["it"]
         except Exception as error:
-            # The context is never validated, so its userdata may be for type checkers only.
-            spelled = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
-            if is_context(spelled) or (isinstance(spelled, str) and _SPELLS_CONTEXT.match(spelled)):
-                return RunContext
             raise TypeError(
                 f"the annotation of {parameter.name!r} cannot be resolved ({error}). Define or "
                 "import it before the tool, and not under TYPE_CHECKING"
@@ -55,15 +44,3 @@ def local_names(written: Any) -> dict[str, Any]:
             names = {**frame.f_locals, **names}
         frame = frame.f_back
     return names
-
-
-def is_context(annotation: Any) -> bool:
-    origin = get_origin(annotation)
-    if origin is Annotated:
-        return is_context(get_args(annotation)[0])
-    if origin is Union or origin is UnionType:
-        return any(map(is_context, get_args(annotation)))
-    named = origin or annotation
-    with suppress(AttributeError, NameError):  # It may be an alias, made with `type`.
-        named = get_origin(named.__value__) or named.__value__
-    return named is RunContext

@@ -4,12 +4,11 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, Unpack, overload
 
-from toolrt._define.body import Body
 from toolrt._define.function import FunctionTool, from_function
 from toolrt._define.options import ToolOptions, checked
 from toolrt._define.parameters import compile_parameters
-from toolrt._define.tool import Args, Result, Tool, UserData, defining
-from toolrt._run.context import RunContext
+from toolrt._define.plan import Body
+from toolrt._define.tool import Args, Result, RunContext, Tool, UserData, defining
 
 __all__ = ["tool"]
 

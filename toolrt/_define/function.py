@@ -16,11 +16,11 @@ from typing import (
     overload,
 )
 
-from toolrt._define.body import Body, require_body
-from toolrt._define.callables import signature_of, underlying
+from toolrt._define.callables import is_async, signature_of, underlying
 from toolrt._define.docstring import read_docstring
 from toolrt._define.options import ToolOptions, checked
 from toolrt._define.parameters import Parameters
+from toolrt._define.plan import Body, require_body
 from toolrt._define.signature import Convention, read_signature
 from toolrt._define.tool import Tool, defining
 
@@ -79,7 +79,7 @@ class _MethodTool(FunctionTool[..., Any, Any]):
         # Not cached on the instance: a copy of that would get a tool bound to the original.
         method = MethodType(self.__wrapped__, receiver)
         return FunctionTool(
-            self._options(), self._parameters, Body.of_function(method, self._convention), method
+            self._options(), self._parameters, _body_of(method, self._convention), method
         )
 
     def replace(self, **options: Unpack[ToolOptions]) -> Any:  # type: ignore[override]
@@ -126,11 +126,21 @@ def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[...
         parameters, convention = read_signature(function, descriptions, is_method=is_method)
         kind = _MethodTool if is_method else FunctionTool
         made: FunctionTool[..., Any, Any] = kind(
-            options, parameters, Body.of_function(function, convention), function
+            options, parameters, _body_of(function, convention), function
         )
         if is_method:
             made._set(_convention=convention, _binds_class=binds_class)
         return made
+
+
+def _body_of(function: Callable[..., Any], convention: Convention) -> Body:
+    invoke = convention.adapt(function)
+
+    async def execute(args: Any, ctx: Any) -> Any:
+        return await invoke(args, ctx)
+
+    awaits = is_async(function)
+    return Body(execute if awaits else invoke, invoke, awaits, bool(convention.contexts))
 
 
 def _docstring(function: Any) -> str | None:

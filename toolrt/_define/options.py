@@ -1,17 +1,17 @@
 """A tool's options: their types, their defaults and what makes one wrong."""
 
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import IntFlag
 from types import MappingProxyType
-from typing import Any, Generic, Literal, TypeAlias, get_args
+from typing import Any, Generic, Literal, Self, TypeAlias, get_args
 
 from typing_extensions import TypedDict, TypeVar
 
 from toolrt._define.callables import is_async, is_generator, require_arguments
-
-__all__ = ["DEFAULTS", "DuplicatePolicy", "DuplicateScope", "ToolFlag", "ToolOptions", "checked"]
 
 Args = TypeVar("Args", default=Any)
 UserData = TypeVar("UserData", default=Any)
@@ -30,6 +30,54 @@ class ToolFlag(IntFlag):
     """Not to be offered while an agent makes its opening move. See `tools_without`."""
     CANCELLABLE = 2
     """The body may be stopped in mid-flight."""
+    NO_SLOT = 4
+    """The runtime's own concurrency limits do not count it, as for a tool that cancels others."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    """Something that tools share, such as files. Name it in a tool's `reads=` or `writes=`.
+
+    Attributes:
+        name: Resources with the same name and `within` are the same resource.
+        within: Who shares it: a `"session"`, a `"tenant"`, or everyone if `"global"`.
+        key: Set by `by`. Without it, a call uses every key.
+    """
+
+    name: str
+    _: KW_ONLY
+    within: DuplicateScope
+    key: Callable[[Any], object] | None = None
+
+    def __post_init__(self) -> None:
+        _check("name", self.name)
+        if self.within not in get_args(DuplicateScope):
+            raise ValueError(f"within must be 'session', 'tenant' or 'global', not {self.within!r}")
+        if self.key is not None:
+            _check_hook("by()", self.key)
+
+    def by(self, key: Callable[[Any], object]) -> Self:
+        """Use only the key, or the list of keys, that a function picks from the arguments.
+
+        Keys are compared as text. None stands for every key.
+        """
+        if not callable(key):
+            raise TypeError(f"by() takes a function of the arguments, not {key!r}")
+        return replace(self, key=key)
+
+    def _keys(self, args: object) -> list[str | None]:
+        picked = None if self.key is None else self.key(args)
+        keys = picked if isinstance(picked, Iterable) and not isinstance(picked, str) else [picked]
+        return [None if key is None else _key_text(key) for key in keys]
+
+
+def _key_text(key: object) -> str:
+    if isinstance(key, str | os.PathLike):
+        return os.fsdecode(key)
+    # Its text would be its address, so that no two calls would ever conflict.
+    if type(key).__str__ is object.__str__ and type(key).__repr__ is object.__repr__:
+        raise TypeError(f"a {type(key).__name__} cannot be a resource's key. Give a string")
+    return str(key)
 
 
 class ToolOptions(TypedDict, Generic[Args, UserData], total=False):
@@ -47,7 +95,12 @@ class ToolOptions(TypedDict, Generic[Args, UserData], total=False):
     duplicate_within: DuplicateScope
     remember: float
     timeout: float | None
+    max_wait: float | None
     max_concurrency: int | None
+    max_concurrency_per_tenant: int | None
+    max_content_chars: int | None
+    reads: Resource | Sequence[Resource]
+    writes: Resource | Sequence[Resource]
     sequential: bool
     needs_approval: bool | Callable[[Args], bool]
     enabled: bool | Callable[[UserData], bool] | None
@@ -66,7 +119,12 @@ DEFAULTS: Mapping[str, Any] = {
     "duplicate_within": "session",
     "remember": 0.0,
     "timeout": None,
+    "max_wait": None,
     "max_concurrency": None,
+    "max_concurrency_per_tenant": None,
+    "max_content_chars": None,
+    "reads": (),
+    "writes": (),
     "sequential": False,
     "needs_approval": False,
     "enabled": None,
@@ -90,7 +148,7 @@ def _check(option: str, value: Any) -> Any:
     match option:
         case "duplicate_key" | "needs_approval" | "enabled" if callable(value):
             _check_hook(option, value)
-        case "title" | "timeout" | "max_concurrency" | "enabled" if value is None:
+        case _ if value is None and DEFAULTS.get(option, False) is None:
             pass
         case "name":
             require(
@@ -117,13 +175,21 @@ def _check(option: str, value: Any) -> Any:
                 (int, float), lambda: 0 <= value < math.inf, "a finite number of seconds, 0 or more"
             )
             return float(value)
-        case "timeout":
+        case "timeout" | "max_wait":
             require(
                 (int, float), lambda: value > 0, "a number of seconds above 0, or None for no limit"
             )
             return float(value)
-        case "max_concurrency":
+        case "max_concurrency" | "max_concurrency_per_tenant" | "max_content_chars":
             require((int,), lambda: value > 0, "an integer of 1 or more, or None for no limit")
+        case "reads" | "writes":
+            resources = tuple(value) if isinstance(value, list | tuple) else (value,)
+            if not all(isinstance(each, Resource) for each in resources):
+                raise TypeError(
+                    f"{option} must be a Resource or a list of them, not {value!r}. Make one with "
+                    "Resource(name, within=...), and pick keys with its by()"
+                )
+            return resources
         case "read_only" | "idempotent" | "sequential":
             require((bool,), lambda: True, "True or False")
         case "needs_approval":

@@ -1,15 +1,39 @@
 """What the engine needs to run a tool, worked out once so that a call only reads it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from toolrt._arguments.confirmation import split_confirmation
-from toolrt._arguments.fingerprint import DIGEST_LENGTH, digest, fingerprint
-from toolrt._define.body import Body
+from toolrt._arguments import DIGEST_LENGTH, digest, fingerprint, split_confirmation
+from toolrt._define.callables import is_async, is_generator, require_arguments
 from toolrt._define.parameters import Parameters
 
-__all__ = ["Plan"]
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """Users get `execute`, which is async if the body is. `invoke` saves the engine a frame."""
+
+    execute: Callable[[Any, Any], Any]
+    invoke: Callable[[Any, Any], Any]
+    is_async: bool
+    wants_context: bool
+
+    @classmethod
+    def of_execute(cls, execute: Callable[[Any, Any], Any]) -> Self:
+        require_body(execute)
+        require_arguments("execute", execute, "args", "ctx")
+        return cls(execute, execute, is_async(execute), wants_context=True)
+
+
+def require_body(function: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"the body must be a function, not {function!r}")
+    if is_generator(function):
+        raise TypeError(
+            "a generator cannot be a body. Return the result, and report along the way with "
+            "ctx.progress() or ctx.update()"
+        )
 
 
 class Plan:
@@ -23,8 +47,7 @@ class Plan:
         invoke: Calls the body with `(args, ctx)`, and gives an async one's coroutine.
         wants_context: If not, `invoke` ignores `ctx`.
         key: From the arguments to what the call's duplicates have in common.
-        fingerprint: From the arguments to a digest of them all, whatever `key` compares.
-        has_rules: A call may have to wait for others, be answered by them, or be stopped.
+        has_rules: A call may have to wait for others, or be answered by them.
     """
 
     __slots__ = (
@@ -32,15 +55,13 @@ class Plan:
         "validate", "wants_context",
     )  # fmt: skip
 
-    fingerprint = staticmethod(fingerprint)
-
     def __init__(
         self,
         parameters: Parameters,
         body: Body,
         duplicate_key: str | Callable[[Any], str],
         cancellable: bool,
-        may_wait: bool,
+        has_rules: bool,
     ) -> None:
         self.validate: Callable[[str], Any] = parameters.validate
         self.split_confirmation = partial(split_confirmation, has_decimals=parameters.has_decimals)
@@ -49,7 +70,7 @@ class Plan:
         self.wants_context = body.wants_context
         self.key = _key_function(duplicate_key)
         self.cancellable = cancellable
-        self.has_rules = may_wait or cancellable or not body.is_async
+        self.has_rules = has_rules
 
 
 def _key_function(duplicate_key: str | Callable[[Any], str]) -> Callable[[Any], str]:

@@ -1,18 +1,24 @@
 """Reads a decorated function: what the model may pass, and how to call it with that."""
 
 import inspect
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, NamedTuple, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from toolrt._define.annotations import Scope, is_context
+from toolrt._define.annotations import Scope
 from toolrt._define.callables import signature_of, unwrapped
 from toolrt._define.parameters import Parameters, compile_signature
+from toolrt._define.tool import RunContext
 
 __all__ = ["Convention", "read_signature"]
+
+_SPELLS_CONTEXT = re.compile(r"['\"]?(Optional\[)?(\w+\.)*RunContext\b")
 
 
 class Convention(NamedTuple):
@@ -58,8 +64,8 @@ def read_signature(
             raise TypeError("annotate 'ctx' as RunContext, or the model would be asked for it")
         if parameter.kind is parameter.POSITIONAL_ONLY:
             positional.append(name)
-        annotation = scope.resolve(parameter)
-        if is_context(annotation):
+        annotation = _resolve(scope, parameter)
+        if _is_context(annotation):
             contexts.append(name)
         else:
             fields[name] = _field(annotation, parameter.default, descriptions.get(name))
@@ -77,3 +83,26 @@ def _field(annotation: Any, default: Any, description: str | None) -> Any:
     if default is not inspect.Parameter.empty:
         metadata.append(default if isinstance(default, FieldInfo) else Field(default=default))
     return Annotated[annotation, *metadata] if metadata else annotation
+
+
+def _resolve(scope: Scope, parameter: inspect.Parameter) -> Any:
+    try:
+        return scope.resolve(parameter)
+    except TypeError:
+        # The context is never validated, so its userdata may be for type checkers only.
+        spelled = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
+        if _is_context(spelled) or (isinstance(spelled, str) and _SPELLS_CONTEXT.match(spelled)):
+            return RunContext
+        raise
+
+
+def _is_context(annotation: Any) -> bool:
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _is_context(get_args(annotation)[0])
+    if origin is Union or origin is UnionType:
+        return any(map(_is_context, get_args(annotation)))
+    named = origin or annotation
+    with suppress(AttributeError, NameError):  # It may be an alias, made with `type`.
+        named = get_origin(named.__value__) or named.__value__
+    return named is RunContext

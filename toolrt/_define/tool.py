@@ -1,32 +1,36 @@
-"""The immutable definition of a tool."""
+"""The immutable definition of a tool, and the context that its body is given."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, Unpack
 
 from typing_extensions import TypeVar
 
-from toolrt._arguments.confirmation import CONFIRM, with_confirmation
-from toolrt._define.body import Body
+from toolrt import _log
+from toolrt._arguments import CONFIRM, with_confirmation
 from toolrt._define.options import (
     DEFAULTS,
     DuplicatePolicy,
     DuplicateScope,
+    Resource,
     ToolFlag,
     ToolOptions,
     checked,
 )
 from toolrt._define.parameters import Parameters, compile_parameters, copy_schema
-from toolrt._define.plan import Plan
+from toolrt._define.plan import Body, Plan
+from toolrt._results.result import Status
 
 if TYPE_CHECKING:
-    from toolrt._run.context import RunContext
+    from structlog.typing import FilteringBoundLogger
 
-__all__ = ["Tool", "defining"]
+    from toolrt._session import Session
 
 Args = TypeVar("Args", default=Any)
 UserData = TypeVar("UserData", default=Any)
 Result = TypeVar("Result", default=Any)
+UserData_co = TypeVar("UserData_co", default=Any, covariant=True)
 
 _KEEP: Any = object()
 
@@ -61,8 +65,13 @@ class Tool(Generic[Args, UserData, Result]):
         duplicate_within: How far to look for duplicates.
         remember: Seconds for which an `ok` result answers repeats.
         timeout: Seconds that the body may take, or None for the runtime's default.
+        max_wait: Seconds that a call may wait to start, or None for the runtime's default.
         max_concurrency: How many bodies may run at once, over all sessions.
-        sequential: Within one `call_all`, it runs after the calls before it and before the rest.
+        max_concurrency_per_tenant: How many of them may be one tenant's.
+        max_content_chars: Longer content is cut. None for the runtime's default.
+        reads: Resources that it shares with other readers.
+        writes: Resources that it needs to itself.
+        sequential: Within one turn, it runs after the calls before it and before the rest.
         needs_approval: Whether a person has to approve a call first.
         enabled: A function of the userdata that says whether a session has the tool.
         execute: The body as `execute(args, ctx)`, even if it was a decorated function.
@@ -82,7 +91,12 @@ class Tool(Generic[Args, UserData, Result]):
     duplicate_within: DuplicateScope
     remember: float
     timeout: float | None
+    max_wait: float | None
     max_concurrency: int | None
+    max_concurrency_per_tenant: int | None
+    max_content_chars: int | None
+    reads: tuple[Resource, ...]
+    writes: tuple[Resource, ...]
     sequential: bool
     needs_approval: bool | Callable[[Args], bool]
     enabled: Callable[[UserData], bool] | None
@@ -100,8 +114,11 @@ class Tool(Generic[Args, UserData, Result]):
         ):
             raise ValueError(f"on_duplicate='confirm' adds the parameter {CONFIRM!r}. Rename yours")
         cancellable = ToolFlag.CANCELLABLE in self.flags
-        may_wait = bool(self.on_duplicate != "allow" or self.remember or self.max_concurrency)
-        self._set(_plan=Plan(parameters, body, self.duplicate_key, cancellable, may_wait))
+        is_limited = self.max_concurrency or self.max_concurrency_per_tenant or not body.is_async
+        has_rules = self.on_duplicate != "allow" or any(
+            (self.remember, is_limited, self.reads, self.writes)
+        )
+        self._set(_plan=Plan(parameters, body, self.duplicate_key, cancellable, has_rules))
 
     @property
     def json_schema(self) -> dict[str, Any]:
@@ -146,3 +163,96 @@ class Tool(Generic[Args, UserData, Result]):
 
     def __repr__(self) -> str:
         return f"<Tool {self.name!r}>" if self.name else "<anonymous Tool>"
+
+
+AnyTool = Tool[Any, Any, Any]
+
+
+class RunContext(ABC, Generic[UserData_co]):
+    """What a body knows about its call, and what it can do to it.
+
+    It is passed to `execute`, to middleware, and to any parameter annotated with it.
+    """
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def userdata(self) -> UserData_co:
+        """The `userdata` of the session that made the call."""
+
+    @property
+    @abstractmethod
+    def call_id(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The tool's name."""
+
+    @property
+    @abstractmethod
+    def tool(self) -> AnyTool:
+        """The tool that was called."""
+
+    @property
+    @abstractmethod
+    def session_id(self) -> str | None: ...
+
+    @property
+    @abstractmethod
+    def tenant(self) -> str | None: ...
+
+    @property
+    @abstractmethod
+    def session(self) -> "Session[Any]":
+        """The session that made the call, for nested calls."""
+
+    @property
+    @abstractmethod
+    def idempotency_key(self) -> str:
+        """New for each call, unless it repeats an `unknown` call of an `idempotent` tool."""
+
+    @property
+    @abstractmethod
+    def fence(self) -> int | None:
+        """With a coordinator, a number above that of any earlier call with this key. Else None."""
+
+    @property
+    @abstractmethod
+    def stop_reason(self) -> Status | None:
+        """`cancelled`, `replaced` or `timed_out`, once the body has been asked to stop."""
+
+    @property
+    def cancel_requested(self) -> bool:
+        """Whether the body has been asked to stop. A thread can poll it."""
+        return self.stop_reason is not None
+
+    @property
+    def log(self) -> "FilteringBoundLogger":
+        """A structlog logger, bound to the call."""
+        return _log.bound(**_log.naming(self.name, self.call_id, self.tenant, self.session_id))
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Pass the point of no return: from here on the call is not CANCELLABLE.
+
+        Safe from a thread.
+
+        Raises:
+            Cancelled: A cancel has been asked for. It is not delivered a second time.
+        """
+
+    @abstractmethod
+    def progress(
+        self, message: str | None = None, *, done: float | None = None, total: float | None = None
+    ) -> None:
+        """Emit a `CallProgress` event, and nothing more. Safe from a thread."""
+
+    @abstractmethod
+    async def update(self, value: Any) -> None:
+        """Tell the model how the work is going, and carry on in the background.
+
+        The first update answers the caller with `running`; later ones, and the final result, go
+        to `take_updates()`. In a session with `background=False` it is only progress.
+        """

@@ -33,7 +33,7 @@ class Messages:
     unserializable: Template = (
         "{name} ran successfully, but its result is not available as text. Do not retry."
     )
-    truncated: Template = "\n[Cut off: the full content has {length} characters.]"
+    truncated: Template = "\n[Cut off: the full content has {length} characters.]\n"
     attachment: Template = "[{kind}: {mime_type}]"
     omitted: Template = "[{type}: not available as text]"
     running: Template = (
@@ -58,6 +58,26 @@ class Messages:
         "{name} did not run, because it is already in progress ({other}). If the user wants it "
         "to run again, repeat the call with confirm_duplicate set to true."
     )
+    busy_elsewhere: Template = (
+        "{name} did not run, because it is already in progress ({other}). That result will not "
+        "come here, so try again later if it is still needed."
+    )
+    repeated: Template = (
+        "{name} did not run, because it repeats a call of the same turn ({other}), which has ended."
+    )
+    repeated_unconfirmed: Template = (
+        "{name} did not run, because it repeats a call of the same turn ({other}). If the user "
+        "wants it to run again, repeat the call with confirm_duplicate set to true."
+    )
+    already_done: Template = (
+        "{name} has been done already, and did not run again. Its result is no longer kept. "
+        "Do not retry."
+    )
+    done_differently: Template = (
+        "{name} did not run, because it has been done already with other arguments. "
+        "That call's result: {result}"
+    )
+    not_kept: Template = "(no longer kept)"
     deadlock: Template = "{name} did not run, because it would wait for the call that made it."
     needs_approval: Template = "{name} has not run. It needs a person's approval first."
     denied: Template = "{name} did not run, because approval was denied. Do not retry."
@@ -78,9 +98,26 @@ class Messages:
     overdue: Template = (
         "{name} timed out, but could not be stopped and may still take effect. Do not retry."
     )
-    outcome_unknown: Template = (
-        "{name} was cut short and its outcome is unknown: it may still take effect. Do not retry."
+    waited_too_long: Template = (
+        "{name} timed out while it waited for its turn. It never started, and can be called again."
     )
+    partial_output: Template = "\nIts output so far:\n{output}"
+
+    cut_short: Template = "{name} was cut short and changed nothing. It can be called again."
+    outcome_unknown: Template = (
+        "{name} was cut short and its outcome is unknown: it may or may not have taken effect. "
+        "Check that before calling it again."
+    )
+    outcome_unknown_idempotent: Template = (
+        "{name} was cut short and its outcome is unknown: it may or may not have taken effect. "
+        "It is safe to repeat the call with the same arguments."
+    )
+    earlier_unknown: Template = (
+        "{name} did not run again, because the outcome of an earlier call like it is unknown: "
+        "that call may or may not have taken effect. Check that before calling it again."
+    )
+    took_effect: Template = "{name} has been checked: it did take effect."
+    took_no_effect: Template = "{name} has been checked: it took no effect. It can be called again."
 
     cancel_done: Template = "Call {other_id} was cancelled."
     cancel_not_running: Template = "Call {other_id} is not running: it has finished, or is unknown."

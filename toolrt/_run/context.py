@@ -1,41 +1,50 @@
-"""What a body knows about its call, and what it can do to it."""
-
-from __future__ import annotations
+"""The `RunContext` of a body that runs on the loop or on a thread."""
 
 import asyncio
-import concurrent.futures
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Protocol, TypeVar
 
-from typing_extensions import TypeVar
-
-from toolrt import _log
-from toolrt._call import RUNNING, Call
+from toolrt._call import Call
+from toolrt._define.tool import AnyTool, RunContext
 from toolrt._errors import Cancelled
 from toolrt._results.lazy import is_lazy, settle
-from toolrt._run.outcomes import about
+from toolrt._results.result import Status
+from toolrt._tasks import Tasks
 
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
+T = TypeVar("T")
 
-    from toolrt._session.session import Session
-
-UserData = TypeVar("UserData", default=Any, covariant=True)
+# A thread waits for the loop after this many reports, so that it cannot flood the loop.
+_REPORTS_AHEAD = 32
 
 
-class RunContext(Generic[UserData]):
-    """Passed to `execute`, to middleware, and to any parameter annotated with it."""
+class Controls(Protocol):
+    """What a body may ask of the engine."""
 
-    __slots__ = ("_call",)
+    tasks: Tasks
 
-    def __init__(self, call: Call) -> None:
+    def commit(self, call: Call) -> bool: ...
+    def is_heard(self, call: Call) -> bool: ...
+    def progress(
+        self, call: Call, message: str | None, done: float | None, total: float | None
+    ) -> None: ...
+    def update(self, call: Call, value: Any) -> None: ...
+    def idempotency_key(self, call: Call) -> str: ...
+    def fence(self, call: Call) -> int | None: ...
+
+
+class CallContext(RunContext[Any]):
+    __slots__ = ("_call", "_engine", "_reports")
+
+    def __init__(self, call: Call, engine: Controls) -> None:
         self._call = call
+        self._engine = engine
+        self._reports = 0
 
     @property
-    def userdata(self) -> UserData:
-        """The `userdata` of the session that made the call."""
-        return self._call.opener.userdata  # type: ignore[no-any-return]
+    def userdata(self) -> Any:
+        return self._call.session.userdata
 
     @property
     def call_id(self) -> str:
@@ -43,96 +52,73 @@ class RunContext(Generic[UserData]):
 
     @property
     def name(self) -> str:
-        """The tool's name."""
         return self._call.name
 
     @property
-    def tool(self) -> Any:
-        """The tool that was called."""
+    def tool(self) -> AnyTool:
         return self._call.tool
 
     @property
     def session_id(self) -> str | None:
-        return self._call.opener.conversation.key[1]
+        return self._call.session.conversation.id
 
     @property
     def tenant(self) -> str | None:
-        return self._call.opener.conversation.key[0]
+        return self._call.session.conversation.tenant
 
     @property
-    def session(self) -> Session[Any]:
-        """The session that made the call, for nested calls."""
-        return self._call.opener.session
+    def session(self) -> Any:
+        return self._call.session.public
+
+    @property
+    def idempotency_key(self) -> str:
+        return self._engine.idempotency_key(self._call)
 
     @property
     def fence(self) -> int | None:
-        """With a coordinator, a number above that of any earlier call with this key. Else None."""
-        claim = self._call.remote
-        return None if claim is None else claim.fence
+        return self._engine.fence(self._call)
 
     @property
-    def log(self) -> FilteringBoundLogger:
-        """A structlog logger, bound to the call."""
-        return _log.bound(**about(self._call))
-
-    @property
-    def cancel_requested(self) -> bool:
-        """Whether the body has been asked to stop. A thread can poll it."""
-        return self._call.stop is not None
+    def stop_reason(self) -> Status | None:
+        return self._call.stop
 
     def commit(self) -> None:
-        """Pass the point of no return: from here on the call is not CANCELLABLE.
-
-        Safe from a thread.
-
-        Raises:
-            Cancelled: A cancel has been asked for. It is not delivered a second time.
-        """
-        call = self._call
-        engine = call.opener.engine
-        if engine.runner.on_loop():
-            committed = engine.scheduler.commit(call)
-            # From a child task, raising does not reach the body, so its cancel is still due.
-            if not committed and call.scope and asyncio.current_task() is call.task:
-                call.scope.absorb()
-        else:  # Only on the loop can a commit not race a cancel.
-            answer: concurrent.futures.Future[bool] = concurrent.futures.Future()
-            self._soon(lambda: answer.set_result(engine.scheduler.commit(call)))
-            committed = answer.result()
-        if not committed:
+        call, engine = self._call, self._engine
+        # Only on the loop can a commit not race a cancel.
+        on_loop = engine.tasks.on_loop()
+        if not (engine.commit(call) if on_loop else self._ask(lambda: engine.commit(call))):
             raise Cancelled
 
     def progress(
         self, message: str | None = None, *, done: float | None = None, total: float | None = None
     ) -> None:
-        """Emit a `CallProgress` event, and nothing more. Safe from a thread."""
-        call = self._call
-        engine = call.opener.engine
-        if not (engine.events.listeners or call.opener.listeners or call.listeners):
+        call, engine = self._call, self._engine
+        if not engine.is_heard(call):
             return
-        if engine.runner.on_loop():
-            engine.events.progress(call, message, done, total)
-        else:
-            with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
-                self._soon(lambda: engine.events.progress(call, message, done, total))
+        if engine.tasks.on_loop():
+            engine.progress(call, message, done, total)
+            return
+        with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+            engine.tasks.loop.call_soon_threadsafe(engine.progress, call, message, done, total)
+            self._reports += 1
+            if not self._reports % _REPORTS_AHEAD:
+                self._ask(lambda: None)
 
     async def update(self, value: Any) -> None:
-        """Tell the model how the work is going, and carry on in the background.
-
-        The first update answers the caller with `running`; later ones, and the final result, go
-        to `take_updates()`. In a session with `background=False` it is only progress.
-        """
-        call = self._call
-        engine = call.opener.engine
-        if is_lazy(value):
-            value = await settle(value)
-        if call.state is RUNNING and not call.concluded:
-            update = engine.outcomes.returned(call, value)
-            if call.opener.background and call.stop is None:
-                engine.answer(call, engine.outcomes.running(call, update))
-            self.progress(update.content)  # Second, so that a listener finds it in the background.
-            engine.carry_out()
+        self._engine.tasks.require_loop()
+        self._engine.update(self._call, await settle(value) if is_lazy(value) else value)
         await asyncio.sleep(0)
 
-    def _soon(self, callback: Callable[[], object]) -> None:
-        self._call.opener.engine.runner.loop.call_soon_threadsafe(callback)
+    def _ask(self, question: Callable[[], T]) -> T:
+        """Run a function on the loop, from a thread, and wait for its answer."""
+        loop, answers, answered = self._engine.tasks.loop, [], threading.Event()
+
+        def answer() -> None:
+            answers.append(question())
+            answered.set()
+
+        loop.call_soon_threadsafe(answer)
+        while not answered.wait(1):
+            if loop.is_closed():
+                raise RuntimeError("The runtime's event loop has closed.")
+        return answers[0]

@@ -1,232 +1,230 @@
-"""The only place that starts or cancels a body.
-
-Tasks live in an `asyncio.TaskGroup`, which costs far less per task than anyio's. No exception may
-reach that group, or it would cancel every other call.
-"""
-
-from __future__ import annotations
+"""The only place that starts or cancels a body. It owns each call's task, scope and timers."""
 
 import asyncio
-import inspect
 import math
-import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any
-
-import anyio
+import traceback
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Protocol
 
 from toolrt import _log
 from toolrt._call import ENDED, READY, RUNNING, Call
+from toolrt._define.tool import AnyTool, RunContext
+from toolrt._errors import Cancelled
+from toolrt._outcomes import Outcomes
 from toolrt._results.lazy import is_lazy, settle
-from toolrt._results.result import Status
-from toolrt._run.body import Middleware, on_thread, through
-from toolrt._run.context import RunContext
-from toolrt._run.outcomes import about
+from toolrt._results.result import ToolResult
+from toolrt._run import shortcuts
+from toolrt._run.context import CallContext, Controls
 from toolrt._run.scope import OneShotScope
-from toolrt._run.waiting import tick
+from toolrt._run.threads import Threads
+from toolrt._settings import Middleware, Settings
 
-if TYPE_CHECKING:
-    from toolrt._engine import Engine
+
+class Supervisor(Controls, Protocol):
+    """What the runner reports to."""
+
+    def begin(self, call: Call) -> None: ...
+    def end(self, call: Call, result: ToolResult) -> None: ...
+    def time_out(self, call: Call) -> bool: ...
+    def overdue(self, call: Call) -> None: ...
+    def wait_ran_out(self, call: Call) -> None: ...
+
+
+class Executor(Protocol):
+    """Runs bodies somewhere else than on the loop."""
+
+    async def run(self, tool: AnyTool, args: Any, ctx: RunContext[Any]) -> Any:
+        """Give what the body returned or raise what it raised, once it has really ended."""
+
+    def abandon(self) -> None:
+        """End every `run` now, for a forced close."""
+
+    async def aclose(self) -> None: ...
 
 
 class Runner:
-    """Runs bodies, and the runtime's own services, in one task group."""
-
-    # Set by `bind`, each time that the runtime starts.
-    loop: asyncio.AbstractEventLoop
-    abandoned: bool  # A forced close has given up on the services that are left.
-    _spawn: Callable[..., asyncio.Task[None]]
-    _context: Context
-    _can_be_eager: bool
-
-    def __init__(
-        self, engine: Engine, middleware: Sequence[Middleware], timeout: float | None, grace: float
-    ) -> None:
-        self.grace = grace
-        self.services: set[asyncio.Task[None]] = set()
-        # Each runtime has its own, so a call into another runtime is not a nested call.
-        self.current: ContextVar[Call | None] = ContextVar("toolrt call", default=None)
-        self._hook: ContextVar[list[bool] | None] = ContextVar("toolrt hook", default=None)
+    def __init__(self, engine: Supervisor, settings: Settings, outcomes: Outcomes) -> None:
         self._engine = engine
-        self._middleware = tuple(middleware)
-        self._timeout = timeout
-        self._scope_class: type[anyio.CancelScope] | None = None
+        self._tasks = engine.tasks
+        self._outcomes = outcomes
+        self._middleware = tuple(settings.middleware)
+        self._timeout = settings.timeout
+        self._grace = settings.cancel_grace
+        self._can_be_eager = False
+        self._executors: dict[Callable[[], Executor], Executor] = {}  # Each starts on first use.
+        # Only for the calls that have them.
+        self._scopes: dict[Call, OneShotScope] = {}
+        self._timers: dict[Call, dict[str, asyncio.TimerHandle]] = {}
+        self._on_threads: set[Call] = set()
 
-    def bind(self, group: asyncio.TaskGroup, context: Context) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.abandoned = False
-        self._spawn = group.create_task
-        self._context = context
-        self._can_be_eager = sys.version_info >= (3, 14) and _takes_eager_start(self.loop)
-
-    def on_loop(self) -> bool:
-        return asyncio._get_running_loop() is self.loop
-
-    def caller(self) -> Call | None:
-        """The call whose running body, or a task of that body's, is executing now."""
-        call = self.current.get()
-        return call if call is not None and call.state is RUNNING else None
-
-    @contextmanager
-    def hook(self) -> Iterator[None]:
-        """Mark user code that a close waits for: a listener, or a toolset's set-up or teardown."""
-        active = [True]  # Emptied afterwards, for the sake of tasks that inherit it and live on.
-        self._hook.set(active)
-        try:
-            yield
-        finally:
-            active.clear()
-
-    def in_hook(self) -> bool:
-        return bool(self._hook.get())
-
-    def serve(
-        self,
-        name: str,
-        service: Callable[[], Coroutine[Any, Any, None]],
-        context: Context | None = None,
-    ) -> None:
-        """Run a job of the runtime's own, such as a listener or a drain, in the group."""
-
-        begun = False
-
-        async def guarded() -> None:
-            nonlocal begun
-            begun = True
-            try:
-                await service()
-            except Exception as error:
-                _log.error("service failed", error, service=name)
-
-        def ended(task: asyncio.Task[None]) -> None:
-            self.services.discard(task)
-            if not begun and not self.abandoned:  # Cancelled from outside, before its first step.
-                self.serve(name, service, context)
-
-        own = (self._context if context is None else context).copy()
-        task = self._spawn(guarded(), name=name, context=own)
-        self.services.add(task)
-        task.add_done_callback(ended)
-
-    def other_services(self) -> set[asyncio.Task[None]]:
-        return self.services - {asyncio.current_task()}
+    def open(self) -> None:
+        self._can_be_eager = shortcuts.can_start_eagerly(self._tasks.loop)
 
     def abandon(self) -> None:
-        self.abandoned = True
-        for task in self.other_services():
-            _log.error("service abandoned", service=task.get_name())
-            task.cancel()
+        for executor in self._executors.values():
+            executor.abandon()
+
+    async def aclose(self) -> None:
+        while self._executors:
+            await self._executors.popitem()[1].aclose()
 
     def start(self, call: Call, may_be_eager: bool) -> None:
-        """Spawn a READY call. An eager body begins, and may end, before this returns.
-
-        Only `Session.call` allows that, and not for a nested call, whose stack would grow, or under
-        a duplicate policy, which must see the same order of events on every Python.
-        """
-        if self.loop.get_task_factory() is not None:  # It may be eager, so the body waits a tick.
-            call.task = self._spawn(self._run(call, True), context=call.context)
-        elif may_be_eager and self._can_be_eager:
-            task = self._spawn(self._run(call, False), context=call.context, eager_start=True)
-            if call.state is not ENDED:
-                call.task = task
+        """Spawn a READY call. An eager body begins, and may end, before this returns."""
+        tasks = self._tasks
+        has_factory = tasks.loop.get_task_factory() is not None  # Which may start tasks eagerly.
+        body = self._run(call, has_factory)
+        if may_be_eager and self._can_be_eager and not has_factory:
+            task = tasks.spawn(body, name=call.name, context=call.context, eager_start=True)
         else:
-            call.task = self._spawn(self._run(call, False), context=call.context)
+            task = tasks.spawn(body, name=call.name, context=call.context)
+        if call.state is not ENDED:
+            call.task = task
 
     def stop(self, call: Call) -> None:
         """Cancel a RUNNING body now, and once more after each `cancel_grace`."""
         if call.state is not RUNNING:
             return
-        if call.scope is not None:
+        if (scope := self._scopes.get(call)) is not None:
             if call.forced or not call.returned:
-                call.scope.cancel()
-        elif call.task is not None and not call.on_thread:
+                scope.cancel()
+        elif call.task is not None and call not in self._on_threads:
             call.task.cancel()  # A forced close, on a tool that has paid for no scope.
-        self.loop.call_soon(self._allow_grace, call)  # Most end before this, and need no timer.
+        self._tasks.loop.call_soon(self._allow_grace, call)  # Most end sooner, and need no timer.
+
+    def absorb(self, call: Call) -> None:
+        """Count a pending cancel as delivered, because the body is about to raise it itself."""
+        # From a child task, raising does not reach the body, so its cancel is still due.
+        if call in self._scopes and asyncio.current_task() is call.task:
+            self._scopes[call].absorb()
+
+    def limit_wait(self, call: Call, seconds: float, name: str = "wait") -> None:
+        self._after(call, name, seconds, self._engine.wait_ran_out)
+
+    def end_limit(self, call: Call, name: str) -> None:
+        if timer := self._timers.get(call, {}).pop(name, None):
+            timer.cancel()
+
+    def forget(self, call: Call) -> None:
+        """Drop what is kept for a call that has ended."""
+        call.task = None
+        for timer in self._timers.pop(call, {}).values():
+            timer.cancel()
+
+    def stack(self, call: Call) -> str:
+        """Say where a body is, as a traceback does."""
+        frames = []
+        step: Any = call.task.get_coro() if call.task and call.state is RUNNING else None
+        while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
+            if frame.f_globals.get("__package__") != __package__:
+                frames.append((frame, frame.f_lineno))
+            step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
+        return "".join(traceback.StackSummary.extract(frames).format())
 
     async def _run(self, call: Call, hold_back: bool) -> None:
         engine = self._engine
         try:
             if hold_back:
-                await tick()
+                await shortcuts.tick()
             if call.state is not READY:  # Withdrawn since it was spawned.
                 return
-            call.state = RUNNING
-            self.current.set(call)
+            self._tasks.current.set(call)
             tool = call.tool
             plan = tool._plan
             if (timeout := tool.timeout or self._timeout) is not None and timeout < math.inf:
-                self._after(call, timeout, self._expire)
-            if plan.cancellable:
-                call.scope = self._new_scope(call).__enter__()
+                self._after(call, "timeout", timeout, self._expire)
+            scope = self._enter_scope(call) if plan.cancellable else None
             try:
-                if engine.events.listeners or call.opener.listeners:
-                    engine.events.started(call)
+                engine.begin(call)
                 if self._middleware:
-                    output = await through(self._middleware, call, RunContext(call))
+                    output = await self._through_middleware(call, CallContext(call, engine))
+                elif plan.is_async:
+                    ctx = CallContext(call, engine) if plan.wants_context else None
+                    output = await plan.invoke(call.args, ctx)
                 else:
-                    ctx = RunContext(call) if plan.wants_context else None
-                    if plan.is_async:
-                        output = await plan.invoke(call.args, ctx)
-                    else:
-                        output = await on_thread(call, call.args, ctx)
+                    output = await self._on_thread(call, call.args, CallContext(call, engine))
                 if type(output) is not str and is_lazy(output):
                     output = await settle(output)
             finally:
-                if call.scope is not None:
-                    call.scope.__exit__()
+                if scope is not None:
+                    del self._scopes[call]
+                    scope.exit()
         except BaseException as error:
-            if call.state is ENDED or self.loop.is_closed():
+            if call.state is ENDED or self._tasks.loop.is_closed():
                 return
-            result = engine.outcomes.raised(call, error)
+            result = self._outcomes.raised(call, error)
         else:
-            result = engine.outcomes.returned(call, output)
-        call.task = call.scope = None
-        if call.timers is not None:
-            for timer in call.timers.values():
-                timer.cancel()
-            call.timers = None
+            result = self._outcomes.returned(call, output)
         engine.end(call, result)
 
-    def _new_scope(self, call: Call) -> OneShotScope:
-        if self._scope_class is None:  # `anyio.CancelScope()` looks up the backend every time.
-            self._scope_class = type(anyio.CancelScope())
-        call.task = call.task or asyncio.current_task(self.loop)  # Unset yet, if eager.
+    def _enter_scope(self, call: Call) -> OneShotScope:
+        call.task = call.task or asyncio.current_task(self._tasks.loop)  # Unset yet, if eager.
         assert call.task is not None
-        return OneShotScope(self._scope_class, call.task)
+        scope = self._scopes[call] = OneShotScope.enter(call.task)
+        return scope
 
-    def _after(self, call: Call, delay: float, action: Callable[[Call], None]) -> None:
-        if call.timers is None:
-            call.timers = {}
-        elif (earlier := call.timers.get(action.__name__)) is not None:
-            earlier.cancel()
-        call.timers[action.__name__] = self.loop.call_later(delay, action, call)
+    def _through_middleware(self, call: Call, ctx: RunContext[Any]) -> Awaitable[Any]:
+        """Run the body inside the middleware, of which the first is outermost."""
+
+        async def innermost(args: Any) -> Any:
+            if call.returned:  # A second run, such as a retry, can be cancelled like the first.
+                call.returned = False
+                if call.stop is not None:
+                    raise Cancelled
+            plan = call.tool._plan
+            body = plan.invoke(args, ctx) if plan.is_async else self._on_thread(call, args, ctx)
+            output = await body
+            if is_lazy(output):
+                output = await settle(output)
+            # The work is done. A cancel that hit the middleware now would report it as not done.
+            call.returned = True
+            if call in self._scopes:
+                self._scopes[call].absorb()
+            return output
+
+        run: Callable[[Any], Awaitable[Any]] = innermost
+        for layer in reversed(self._middleware):
+            run = partial(_enter, layer, ctx, run)
+        return run(call.args)
+
+    async def _on_thread(self, call: Call, args: Any, ctx: RunContext[Any]) -> Any:
+        self._on_threads.add(call)
+        try:
+            return await self._executor(Threads).run(call.tool, args, ctx)
+        except asyncio.CancelledError:
+            if call in self._scopes:  # The thread has seen the cancel itself.
+                self._scopes[call].absorb()
+            raise
+        finally:
+            self._on_threads.discard(call)
+
+    def _executor(self, kind: Callable[[], Executor]) -> Executor:
+        if kind not in self._executors:
+            self._executors[kind] = kind()
+        return self._executors[kind]
+
+    def _after(self, call: Call, name: str, delay: float, action: Callable[[Call], None]) -> None:
+        timers = self._timers.setdefault(call, {})
+        if name in timers:
+            timers[name].cancel()
+        timers[name] = self._tasks.loop.call_later(delay, action, call)
 
     def _allow_grace(self, call: Call) -> None:
         if call.state is RUNNING:
-            self._after(call, self.grace, self._insist)
+            self._after(call, "grace", self._grace, self._insist)
 
     def _insist(self, call: Call) -> None:
-        _log.warning("call is still running after it was cancelled", **about(call))
+        _log.warning("call is still running after it was cancelled", **call.about())
         self.stop(call)
 
     def _expire(self, call: Call) -> None:
-        stopping = self._engine.scheduler.stop(call, Status.TIMED_OUT)
-        self._engine.carry_out()
-        if stopping and not call.on_thread:
-            self._after(call, self.grace, self._overdue)
+        if self._engine.time_out(call) and call not in self._on_threads:
+            self._after(call, "timeout", self._grace, self._engine.overdue)
         else:
-            self._overdue(call)
-
-    def _overdue(self, call: Call) -> None:
-        if not call.concluded:
-            result = self._engine.outcomes.say(call, Status.TIMED_OUT, "overdue")
-            result.final = False
-            self._engine.answer(call, result)
-            self._engine.carry_out()
+            self._engine.overdue(call)
 
 
-def _takes_eager_start(loop: asyncio.AbstractEventLoop) -> bool:
-    parameters = inspect.signature(loop.create_task).parameters
-    return "eager_start" in parameters or "kwargs" in parameters
+def _enter(
+    layer: Middleware, ctx: RunContext[Any], run: Callable[[Any], Awaitable[Any]], args: Any
+) -> Awaitable[Any]:
+    return layer(ctx, args, run)

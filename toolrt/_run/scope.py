@@ -7,10 +7,13 @@ moment when the outer one reaches the task. Any earlier loses the cancel, becaus
 behind a shield of its own, or about to wake; polling for the moment spins.
 
 anyio has no hook for that moment, but it delivers by calling `task.cancel`. From the request until
-the delivery, that method is wrapped, on this one task.
+the delivery, that method is wrapped, on this one task. That rests on anyio's private ways, so they
+are tried out before the first body relies on them.
 """
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, Self
 
 import anyio
@@ -24,17 +27,17 @@ class OneShotScope:
     __slots__ = ("_armed", "_inner", "_outer", "_task")
 
     def __init__(self, scope_class: type[anyio.CancelScope], task: asyncio.Task[Any]) -> None:
-        self._outer = scope_class()
-        self._inner = scope_class()
+        self._outer = scope_class().__enter__()
+        self._inner = scope_class().__enter__()
         self._task = task
         self._armed = False  # A cancel has been asked for and not delivered; `cancel` is wrapped.
 
-    def __enter__(self) -> Self:
-        self._outer.__enter__()
-        self._inner.__enter__()
-        return self
+    @classmethod
+    def enter(cls, task: asyncio.Task[Any]) -> Self:
+        """Raises `RuntimeError` if this version of anyio would not deliver a cancel once."""
+        return cls(_tried_scope_class(), task)
 
-    def __exit__(self, *_: object) -> None:
+    def exit(self) -> None:
         if self._armed:
             self.absorb()
         # The scopes are shown no exception, so they swallow none: the runner judges it. A scope
@@ -62,7 +65,7 @@ class OneShotScope:
 
     def _deliver(self, msg: Any = None) -> bool:
         task = self._task
-        if isinstance(msg, str) and msg.endswith(_REASON):  # Else it is the body's own timeout.
+        if isinstance(msg, str) and _REASON in msg:  # Else it is the body's own timeout.
             self.absorb()
             if _let_through(self._inner, task):
                 return False
@@ -82,3 +85,44 @@ def _let_through(scope: anyio.CancelScope, task: asyncio.Task[Any]) -> bool:
         scope._pending_uncancellations = 0  # type: ignore[attr-defined]
         return True
     return any(_let_through(child, task) for child in getattr(scope, "_child_scopes", ()))
+
+
+@cache
+def _tried_scope_class() -> type[anyio.CancelScope]:
+    """Give anyio's class for asyncio, which `anyio.CancelScope()` would look up every time."""
+    with ThreadPoolExecutor(1) as thread:  # On a loop of its own, so that no call sees a delay.
+        if not thread.submit(lambda: asyncio.run(_delivers_once())).result():
+            raise RuntimeError(
+                "With this version of anyio, a cancel would kill a tool's cleanup. "
+                "Upgrade toolrt, or install an older anyio."
+            )
+    return type(anyio.CancelScope())
+
+
+async def _delivers_once() -> bool:
+    """Cancel a body alone, and then together with a scope of its own. Does its cleanup survive?"""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    for cancels_its_own in False, True:
+        scope = OneShotScope(type(anyio.CancelScope()), task)
+        steps = []
+        try:
+            try:
+                with anyio.CancelScope() as own:
+                    if cancels_its_own:
+                        loop.call_soon(own.cancel)
+                    loop.call_soon(scope.cancel)
+                    await asyncio.sleep(1)
+                await asyncio.sleep(1)
+            except asyncio.CancelledError:
+                steps.append("cancelled")
+            for _ in range(3):
+                await asyncio.sleep(0)
+            steps.append("cleaned up")
+        except asyncio.CancelledError:
+            pass
+        finally:
+            scope.exit()
+        if steps != ["cancelled", "cleaned up"]:
+            return False
+    return True

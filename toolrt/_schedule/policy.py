@@ -14,7 +14,7 @@ class Verdict(Enum):
     REJECT = "reject"
     UNREPLACEABLE = "unreplaceable"
     CONFIRM = "confirm"
-    # The scheduler adds these two of its own.
+    # These two are not a policy's.
     OVERLOADED = "overloaded"
     DEADLOCK = "deadlock"
 

@@ -1,100 +1,155 @@
-"""Arrivals and endings in, orders out.
+"""Who runs, who waits and who stops: arrivals and endings in, orders out.
 
-Nothing here awaits or calls user code, so each step is atomic without a lock. Decisions go to
-`orders` rather than to callbacks: a callback could reach a listener, and a listener could come
+A call waits first in its lines (for its duplicates, its turn and its resources), and then for its
+slots. Nothing here awaits or calls user code, so each step is atomic without a lock. Decisions go
+to `orders` rather than to callbacks: a callback could reach a listener, and a listener could come
 back in halfway through a step.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
 
-from toolrt._call import ENDED, NEW, READY, RUNNING, WAITING, Call, Key
-from toolrt._results.result import Status, ToolResult
-from toolrt._schedule.memory import Memory
+from toolrt._call import BEGIN, END, ENDED, GRANT, NEW, RUNNING, WAIT, WAITING, Call, Limit, Rules
+from toolrt._results.result import Status
+from toolrt._schedule.lines import READ, WRITE, Lines
 from toolrt._schedule.policy import Verdict, decide
+from toolrt._schedule.resources import Resources
 from toolrt._schedule.slots import Slots
-from toolrt._schedule.turn import Turn
-from toolrt._schedule.waits import held_up_by
 
 
 class Order(Enum):
     START = "start"  # It has become READY: spawn its task, unless it has been withdrawn since.
     STOP = "stop"  # It is RUNNING: cancel its body.
     WITHDRAWN = "withdrawn"  # It ENDED without starting: say so.
+    OUT_OF_LINE = "out of line"  # It is held, and now waits for nothing else.
 
 
-START, STOP, WITHDRAWN = Order
-Refusal = tuple[Verdict, Call | None]  # With the call in the way, if there is one.
+class Refusal(NamedTuple):
+    verdict: Verdict
+    other: Call | None = None  # The call in the way, if there is one.
+
+
+START, STOP, WITHDRAWN, OUT_OF_LINE = Order
+_Seen: TypeAlias = dict[Hashable, object]
+_Neighbours: TypeAlias = Callable[[Call, _Seen], Iterable[Call]]
 
 
 class Scheduler:
-    """Tracks the calls in flight per tool name and key."""
+    """Tracks the calls in flight. One with no rules is only counted."""
 
-    def __init__(self, max_in_flight: int, max_concurrency: int | None, memory: Memory) -> None:
+    def __init__(self) -> None:
         self.orders: deque[tuple[Order, Call]] = deque()
         self.size = 0  # Calls admitted and not ENDED.
-        self._max_in_flight = max_in_flight
-        self._memory = memory
-        self._slots = Slots(max_concurrency)
-        self._barred = 0  # Calls with a `barrier`.
-        # No lane is empty, and its first call is never `queued`.
-        self._lanes: dict[Key, OrderedDict[Call, None]] = {}
+        self.turns = Lines()  # A call leaves these when it replies, and the others when it ends.
+        self._keys = Lines()
+        self._resources = Resources()
+        self._slots = Slots()
+        self._waits: dict[Call, int] = {}  # In how many lines a call is waiting.
+        self._held: set[Call] = set()  # Those that wait to be let through.
+        # What each body is taken to wait for: its nested calls, and those it closes or cancels.
+        self._awaited: dict[Call, dict[Call, None]] = {}
+        self._awaiting: dict[Call, dict[Call, None]] = {}  # The same, the other way round.
 
-    def admit(self, call: Call, turn: Turn | None, room: bool) -> Refusal | None:
+    # Arrivals
+
+    def admit(self, call: Call, has_room: bool) -> Refusal | None:
         """Take in a NEW call, or refuse it and change nothing.
 
         If it is READY on return and there are no orders, it is for the caller to start.
-        `room` is false if the call's session is at its own limit.
         """
-        if call.lane is not None and (holders := self._lanes.get(call.lane)) is not None:
-            verdict, holder = decide(call.tool.on_duplicate, holders, call.confirmed)
+        rules, verdict = call.rules, Verdict.RUN
+        if rules is not None and rules.key is not None:
+            verdict, other = self._judge(call, rules)
             if not verdict.admits:
-                return verdict, holder
-            call.queued = verdict is not Verdict.RUN
-        if not room or self.size >= self._max_in_flight:
-            return Verdict.OVERLOADED, None
-        if call.parent is not None and not self._nest(call, call.parent):
-            return Verdict.DEADLOCK, None
+                return Refusal(verdict, other)
+        if not has_room:
+            return Refusal(Verdict.OVERLOADED)
+        if rules is not None and not self._line_up(call, rules, verdict is not Verdict.RUN):
+            return Refusal(Verdict.DEADLOCK)
 
         self.size += 1
-        call.state = WAITING
-        if turn is not None and (stage := turn.join(call)) is not None:
-            stage.held.append(call)
-            call.barrier = stage
-            self._barred += 1
-            call.holds += 1
-        if call.lane is not None:
-            if (lane := self._lanes.get(call.lane)) is None:
-                lane = self._lanes[call.lane] = OrderedDict()
-            if call.queued:
-                self._queue(call, lane)
-                return None
-            lane[call] = None
-        if not call.holds and (not call.limit or self._slots.acquire(call)):
-            call.state = READY
+        call.cancellable = call.tool._plan.cancellable
+        if call.parent is not None:
+            self.note_wait(call.parent, call)
+        if rules is not None and self._must_wait(call, rules):
+            call.state = WAIT[call.state]
+            if verdict is Verdict.REPLACE:
+                # Newest first, or withdrawing one would promote the next.
+                for older in list(self._keys.members(rules.key, WRITE))[-2::-1]:
+                    self.stop(older, Status.REPLACED)
+        else:
+            call.state = GRANT[call.state]
             if self.orders:  # Older calls go first.
                 self.orders.append((START, call))
         return None
 
-    def recall(self, call: Call) -> ToolResult | None:
-        """Give the remembered result that answers a NEW or READY call, if there is one."""
-        if call.memo is None:
-            return None
-        if call.state is not READY and call.tool.on_duplicate == "replace":  # noqa: SIM102
-            if call.lane in self._lanes:  # The last call wins, so first it stops the older one.
-                return None
-        result = self._memory.recall(call.memo)
-        return result and replace(result, call_id=call.id, reused_from=result.call_id)
+    def open_turn(self, call: Call) -> None:
+        """Note when the call's turn began, if this is its first."""
+        if call.turn is not None and call.turn._began is None:
+            call.turn._began = call.number, call.arrived
 
-    def lift(self, call: Call) -> None:
-        """Remove one of the call's holds."""
-        call.holds -= 1
-        if call.holds or call.state is not WAITING:
-            return
-        if not call.limit or self._slots.acquire(call):
-            self._grant(call)
+    def join_turn(self, original: Call, turn: Hashable) -> None:
+        """Make the later calls of a turn wait for a call that the turn has redelivered."""
+        self.turns.join(original, turn, WRITE if original.tool.sequential else READ, waits=False)
+
+    def has_duplicate(self, call: Call) -> bool:
+        return call.rules is not None and bool(self._keys.members(call.rules.key, WRITE))
+
+    def _judge(self, call: Call, rules: Rules) -> tuple[Verdict, Call | None]:
+        assert rules.key is not None
+        policy = call.tool.on_duplicate
+        # A duplicate of the same turn counts even if it has ended, as if all had come at once.
+        earlier = None if call.turn is None else call.turn._latest.get(rules.key)
+        if earlier is not None and earlier.state is ENDED:
+            succeeded = earlier.latest is not None and earlier.latest.status is Status.OK
+            is_retry = (earlier.id, earlier.text) == (call.id, call.text) and not succeeded
+            verdict, _ = decide(policy, [earlier], rules.confirmed)
+            if not verdict.admits and not is_retry:
+                return verdict, earlier
+        holders = () if rules.held else self._keys.members(rules.key, WRITE)
+        return decide(policy, holders, rules.confirmed)
+
+    def _line_up(self, call: Call, rules: Rules, is_queued: bool) -> bool:
+        """Put a call in its lines. False, with nothing changed, if it would deadlock."""
+        waits = 0
+        if rules.key is not None:
+            waits += self._keys.join(call, rules.key, WRITE, is_queued)
+        if rules.turn is not None:
+            mode = WRITE if call.tool.sequential else READ
+            waits += self.turns.join(call, rules.turn, mode, waits=True)
+        if rules.uses:
+            waits += self._resources.join(call, rules.uses)
+        if waits:
+            self._waits[call] = waits
+        if rules.held:
+            self._held.add(call)
+        if rules.limits and (waits or rules.held or call.parent is not None):
+            self._slots.expect(call, rules.limits)
+        if call.parent is not None and self.waits_for(call, call.parent.lineage()):
+            self.turns.leave(call)
+            self._free(call, rules)
+            return False
+        if call.turn is not None and rules.key is not None:
+            call.turn._latest[rules.key] = call
+        return True
+
+    def _must_wait(self, call: Call, rules: Rules) -> bool:
+        if call in self._waits or call in self._held:
+            return True
+        return bool(rules.limits) and not self._slots.acquire(call, rules.limits)
+
+    # In flight
+
+    def let_through(self, call: Call) -> None:
+        """End the hold on a call."""
+        if call in self._held:
+            self._held.remove(call)
+            self._advance(call)
+
+    def begin(self, call: Call) -> None:
+        call.state = BEGIN[call.state]
 
     def commit(self, call: Call) -> bool:
         """Make the call not cancellable, unless it has been asked to stop."""
@@ -106,7 +161,7 @@ class Scheduler:
         """Withdraw a call or ask its body to stop. False if it has to be left to finish."""
         if call.state is NEW or call.state is ENDED:
             return True
-        if force and call.returned and not call.forced:  # Only force interrupts its middleware.
+        if force and call.returned and call.cancellable:  # Only force interrupts its middleware.
             call.stop, call.cancellable = None, False
         if call.stop is not None:
             return True
@@ -116,68 +171,143 @@ class Scheduler:
             self.end(call)
         elif call.cancellable or force:
             call.stop = reason
-            call.forced = not call.cancellable
             self.orders.append((STOP, call))
         return call.stop is not None
 
     def replied(self, call: Call) -> None:
-        """Open the barriers that waited for the call's reply."""
-        stages, call.stages = call.stages, ()
-        for stage in stages:
-            for held in stage.turn.replied(call, stage):
-                held.barrier = None
-                self._barred -= 1
-                self.lift(held)
-                if held.remote is not None:
-                    held.remote.unbarred()
+        """Let the calls through that waited for this one's reply."""
+        self._count_down(self.turns.leave(call))
 
-    def end(self, call: Call, result: ToolResult | None = None) -> None:
+    def end(self, call: Call) -> None:
         """Free all that an admitted call holds. Call it once, when its body has really ended."""
-        assert call.state is not ENDED, "a call ends once"
-        call.state = ENDED
+        call.state = END[call.state]
         self.size -= 1
-        if call.memo is not None and result and result.status is Status.OK:  # noqa: SIM102
-            if result.reused_from is None:  # Or repeats would keep a result alive for ever.
-                self._memory.store(call.memo, replace(result), call.tool.remember, call.size)
-        if call.parent is not None and call.parent.awaited:
-            call.parent.awaited.discard(call)
-        if call.gate is not None:
-            for successor in self._slots.release(call, call.gate):
+        if self._awaited:
+            for waiter in list(self._awaiting.get(call, ())):
+                self.end_wait(waiter, call)
+            for other in list(self._awaited.get(call, ())):
+                self.end_wait(call, other)
+        if call.rules is not None:
+            self._free(call, call.rules)
+
+    def _free(self, call: Call, rules: Rules) -> None:
+        self._waits.pop(call, None)
+        self._held.discard(call)
+        if rules.limits:
+            for successor in self._slots.release(call, rules.limits):
                 self._grant(successor)
-        if call.lane is not None:
-            lane = self._lanes[call.lane]
-            del lane[call]
-            if not lane:
-                del self._lanes[call.lane]
-            elif (first := next(iter(lane))).queued:
-                first.queued = False
-                self.lift(first)
+        freed = self._keys.leave(call) if rules.key is not None else []
+        if rules.uses:
+            freed += self._resources.leave(call)
+        if freed:
+            self._count_down(freed)
 
-    def waits_for(self, call: Call, others: Collection[Call]) -> bool:
-        """Whether the call might be unable to end until one of `others` has."""
-        return any(each in others for each in self.held_up_by(call))
+    def _count_down(self, freed: list[Call]) -> None:
+        for call in sorted(freed, key=lambda call: call.number) if len(freed) > 1 else freed:
+            if call in self._waits:  # Else it has been withdrawn.
+                self._waits[call] -= 1
+                if not self._waits[call]:
+                    del self._waits[call]
+                    self._advance(call)
 
-    def held_up_by(self, call: Call) -> Iterator[Call]:
-        """Give the call, and every call that might have to end before it can."""
-        return held_up_by(call, self._lanes, self._slots, bool(self._barred))
-
-    def _nest(self, call: Call, parent: Call) -> bool:
-        """Note that a body waits for its nested call, unless that would be a deadlock."""
-        if self.waits_for(call, parent.lineage()):
-            return False
-        if parent.awaited is None:
-            parent.awaited = set()
-        parent.awaited.add(call)
-        return True
-
-    def _queue(self, call: Call, lane: OrderedDict[Call, None]) -> None:
-        """Put a call behind its duplicates, and stop them if it replaces them."""
-        victims = list(lane) if call.tool.on_duplicate == "replace" else []
-        lane[call] = None
-        call.holds += 1
-        for victim in reversed(victims):  # Newest first, or withdrawing one would promote the next.
-            self.stop(victim, Status.REPLACED)
+    def _advance(self, call: Call) -> None:
+        assert call.rules is not None
+        if not self._must_wait(call, call.rules):
+            self._grant(call)
+        elif call in self._held:
+            self.orders.append((OUT_OF_LINE, call))
 
     def _grant(self, call: Call) -> None:
-        call.state = READY
+        call.state = GRANT[call.state]
         self.orders.append((START, call))
+
+    # What a call waits for
+
+    def is_in_line(self, call: Call) -> bool:
+        return call in self._waits
+
+    def is_sure_of_slots(self, call: Call) -> bool:
+        return call.rules is None or self._slots.is_sure(call.rules.limits)
+
+    def obstacle(self, call: Call) -> tuple[str, Any, Call | None] | None:
+        """Say what kind of thing a call is waiting for, which one, and behind which call."""
+        if call.state is not WAITING or call.rules is None:
+            return None
+        lines = {"duplicate": self._keys, "turn": self.turns, "resource": self._resources.lines}
+        for kind, each in lines.items():
+            if (wait := each.first_wait(call)) is not None:
+                return kind, *wait
+        if call in self._held:
+            return "held", None, None
+        limit: Limit
+        limit, holders = next(self._slots.full(call.rules.limits))
+        return "limit", limit, next(iter(holders))
+
+    def note_wait(self, waiter: Call, call: Call) -> bool:
+        """Count a body as waiting for a call. False if it was already, or there is no need."""
+        if waiter.state is not RUNNING or call.state is ENDED:
+            return False
+        if call in self._awaited.setdefault(waiter, {}):
+            return False
+        self._awaited[waiter][call] = self._awaiting.setdefault(call, {})[waiter] = None
+        return True
+
+    def end_wait(self, waiter: Call, call: Call) -> None:
+        for index, one, other in (self._awaited, waiter, call), (self._awaiting, call, waiter):
+            if (others := index.get(one)) is not None:
+                others.pop(other, None)
+                if not others:
+                    del index[one]
+
+    def waits_for(self, call: Call, others: Collection[Call]) -> bool:
+        """Whether the call might be unable to end until one of `others` has.
+
+        It errs towards yes: a body is taken to await all its nested calls, and a call that needs
+        one slot of a full limit is taken to wait for every holder.
+
+        Either a long line ahead of the call or a long line behind the others would make one search
+        slow. So it searches from both ends in step, and stops when either has run out.
+        """
+        targets = set(others)
+        backwards: Iterator[Call] | None = _search(others, self._behind)
+        for ahead in _search([call], self._ahead):
+            if ahead in targets:
+                return True
+            if backwards is not None:
+                if (behind := next(backwards, None)) is None:
+                    return False
+                if behind is call:  # This side may say too much, so the other has the last word.
+                    backwards = None
+        return False
+
+    def _ahead(self, call: Call, seen: _Seen) -> Iterator[Call]:
+        yield from self._awaited.get(call, ())
+        yield from self._resources.borrowers(call)
+        if call.rules is not None and (call.state is NEW or call.state is WAITING):
+            if call.tool.on_duplicate in ("queue", "replace"):
+                yield from self._keys.ahead(call, seen)
+            yield from self.turns.ahead(call, seen)
+            yield from self._resources.lines.ahead(call, seen)
+            yield from self._slots.ahead(call.rules.limits, seen)
+
+    def _behind(self, call: Call, seen: _Seen) -> Iterator[Call]:
+        yield from self._awaiting.get(call, ())
+        yield from self._resources.lenders(call)
+        for lines in self._keys, self.turns, self._resources.lines:
+            yield from lines.behind(call, seen)
+        if call.rules is not None and call.state is not NEW and call.state is not WAITING:
+            yield from self._slots.behind(call.rules.limits, seen)
+
+
+def _search(start: Iterable[Call], neighbours: _Neighbours) -> Iterator[Call]:
+    """Give these calls and all that can be reached from them, doing no work ahead of need."""
+    found = dict.fromkeys(start)
+    yield from found
+    pending = deque(found)
+    seen: _Seen = {}
+    while pending:
+        for call in neighbours(pending.popleft(), seen):
+            if call not in found:
+                found[call] = None
+                pending.append(call)
+                yield call

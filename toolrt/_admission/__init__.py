@@ -1,1 +1,0 @@
-"""From a request to a call that the scheduler has taken, or to its refusal."""

@@ -1,1 +1,0 @@
-"""Which tools are on offer: lists, mappings, and toolsets that change."""

@@ -1,0 +1,333 @@
+"""Results, and who has received them.
+
+A result goes to a reader that is waiting for it, or else into its conversation's inbox. While a
+reply has a reader, nothing later goes there either, so that no update overtakes it.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
+
+from toolrt import _log
+from toolrt._call import Call, Conversation, Scope, weigh
+from toolrt._results.result import Status, ToolResult
+from toolrt._shedding import to_shed
+from toolrt._tasks import Tasks, resolve
+
+MAX_UNTAKEN = 10_000  # In one conversation.
+OVERHEAD = 1000  # What a result counts for, besides its content: about its share of bytes.
+
+_UNKNOWN = Status.UNKNOWN
+
+
+class Store(Protocol):
+    """Keeps the inboxes of named conversations, for every worker. See `Coordinator`."""
+
+    def keep(self, conversation: Scope, result: ToolResult) -> None: ...
+    def release(self, conversation: Scope, result: ToolResult) -> None: ...
+    def received(self, conversation: Scope, result: ToolResult) -> None: ...
+
+
+class _Block(NamedTuple):
+    """One `keep_results`."""
+
+    name: object
+    caller: Any  # The call whose body it is in. Other bodies inherit it, but are not in it.
+
+
+_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("toolrt keep_results", default=())
+
+
+class Inbox:
+    """`on_unknown` hears that a conversation has received an `unknown` result, or put one back."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        retention: float,
+        max_size: int,
+        store: Store | None,
+        on_unknown: Callable[[Scope, ToolResult, bool], None],
+    ) -> None:
+        self._tasks = tasks
+        self._retention = retention
+        self._max_size = max_size
+        self._store = store
+        self._on_unknown = on_unknown
+        self._open: set[Conversation] = set()
+        # Those with results and no open session. A private one goes with its `Session` object.
+        self._left: set[Conversation] = set()
+        self._left_private: WeakSet[Conversation] = WeakSet()
+        self._size = 0  # Too high, if a private conversation has gone since the last sweep.
+        self._next_sweep = 0.0
+
+    # A call's results
+
+    def answer(self, call: Call, result: ToolResult) -> None:
+        """Give the call a result: its reply if it has none, else an update."""
+        if call.reply is None:
+            call.reply = call.latest = result
+        else:
+            assert call.latest is not None
+            if call.latest is not call.reply:  # The update supersedes it. A missed reply stays.
+                self._discard(call.session.conversation, call.latest)
+            result.first = False
+            call.latest, call.latest_told = result, False
+        if not call.readers:
+            self._post(call)
+        if call.waiters is not None:
+            waiters, call.waiters = call.waiters, None
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+    def next_result(self, call: Call) -> asyncio.Future[None]:
+        """Give a future that resolves when the call next has a result."""
+        waiter = self._tasks.loop.create_future()
+        if call.waiters is None:
+            call.waiters = [waiter]
+        else:
+            # Pruned at each doubling, so that a host that polls with a timeout leaves nothing.
+            if len(call.waiters).bit_count() == 1:
+                call.waiters = [other for other in call.waiters if not other.done()]
+            call.waiters.append(waiter)
+        return waiter
+
+    async def until_concluded(self, call: Call) -> ToolResult:
+        while call.latest is None or not call.latest.final:
+            await self.next_result(call)
+        return call.latest
+
+    def add_reader(self, call: Call, is_caller: bool = False) -> None:
+        """Hold back the call's results, until `take_reply` or `remove_reader`."""
+        call.readers += 1
+        call.callers += is_caller
+
+    def remove_reader(self, call: Call, is_caller: bool = False) -> None:
+        call.readers -= 1
+        call.callers -= is_caller
+        self._post(call)
+
+    def add_final_reader(self, call: Call) -> None:
+        """Hold back the call's final result alone."""
+        call.final_readers += 1
+
+    def remove_final_reader(self, call: Call) -> None:
+        call.final_readers -= 1
+        self._post(call)
+
+    def take_reply(self, call: Call) -> ToolResult:
+        """Give a reader the reply that it waited for."""
+        reply, conversation = call.reply, call.session.conversation
+        assert reply is not None
+        call.readers -= 1
+        if call.reply_told:
+            self._remove(conversation, reply)
+        call.reply_told = True
+        if self._store is not None or conversation.blocks or reply.status is _UNKNOWN:
+            self._give(conversation, reply, call.parent_id is None)
+        if call.latest is not reply:
+            self._post(call)
+        return reply
+
+    def take_latest(self, call: Call) -> ToolResult:
+        latest, conversation = call.latest, call.session.conversation
+        assert latest is not None
+        self._remove(conversation, latest)
+        if latest is call.reply:
+            call.reply_told = True
+        else:
+            call.latest_told = True
+        self._give(conversation, latest, call.parent_id is None)
+        return latest
+
+    def put_back_reply(self, call: Call) -> None:
+        if call.reply is not None:
+            self._take_back(call.session.conversation, call.reply)
+        call.reply_told = False
+        self._post(call)
+
+    def _post(self, call: Call) -> None:
+        """Put in the inbox whatever the call has that nobody was told or is waiting for."""
+        reply, latest = call.reply, call.latest
+        if call.readers or reply is None or latest is None:
+            return
+        conversation = call.session.conversation
+        if not call.reply_told and not (reply.final and call.final_readers):
+            call.reply_told, reply.parent = True, call.parent_id
+            self.add(conversation, reply, call.weigh(reply))
+        is_awaited = latest.final and call.final_readers
+        if latest is not reply and not call.latest_told and not is_awaited:
+            call.latest_told, latest.parent = True, call.parent_id
+            self.add(conversation, latest, call.weigh(latest))
+
+    # A conversation's inbox
+
+    def open(self, conversation: Conversation) -> None:
+        conversation.sessions += 1
+        self._open.add(conversation)
+        self._left.discard(conversation)
+
+    def close(self, conversation: Conversation) -> None:
+        """Count a session as closed. The last one leaves its untaken results for a later one."""
+        conversation.sessions -= 1
+        if not conversation.sessions:
+            self._open.remove(conversation)
+            if conversation.untaken:
+                where = {"session_id": conversation.id, "tenant": conversation.tenant}
+                _log.info("results untaken", count=len(conversation.untaken), **where)
+                if self._store is not None and conversation.id is not None:
+                    for result in self._results(conversation):
+                        self._remove(conversation, result)
+                        self._store.release(conversation.scope, result)
+                else:
+                    self._leave(conversation)
+        self.wake(conversation)
+
+    def add(
+        self, conversation: Conversation, result: ToolResult, size: int, at_front: bool = False
+    ) -> None:
+        if self._store is not None and conversation.id is not None:
+            if not conversation.sessions:
+                self._store.release(conversation.scope, result)
+                return
+            self._store.keep(conversation.scope, result)
+        untaken, now = conversation.untaken, self._tasks.now()
+        if id(result) not in untaken:
+            untaken[id(result)] = result, now + self._retention, size + OVERHEAD
+            self._size += size + OVERHEAD
+        if at_front:
+            untaken.move_to_end(id(result), last=False)
+        if not conversation.sessions:
+            self._leave(conversation)
+        if len(untaken) > MAX_UNTAKEN:
+            self._drop(conversation, next(iter(untaken.values()))[0], "the conversation is full")
+        if self._size > self._max_size or now >= self._next_sweep:
+            self._sweep(result)
+        if conversation.changed is not None:
+            self.wake(conversation)
+
+    def take(
+        self, conversation: Conversation, where: Callable[[ToolResult], bool] | None
+    ) -> list[ToolResult]:
+        if not conversation.untaken:
+            return []
+        self._expire(conversation)
+        results = list(filter(where, self._results(conversation)))
+        for result in results:
+            self._remove(conversation, result)
+            self._give(conversation, result, True)
+        return results
+
+    def put_back(self, conversation: Conversation, results: list[ToolResult]) -> None:
+        for result in reversed(results):
+            self._take_back(conversation, result)
+            self.add(conversation, result, weigh(result), at_front=True)
+
+    def forget(self, conversation: Conversation) -> None:
+        for result in self._results(conversation):
+            self._discard(conversation, result)
+
+    async def wait(self, conversation: Conversation) -> None:
+        """Wait for a new result, or for `wake`."""
+        if conversation.changed is None:
+            conversation.changed = asyncio.get_running_loop().create_future()
+        await asyncio.wait([conversation.changed])
+
+    def wake(self, conversation: Conversation) -> None:
+        resolve(conversation.changed)
+        conversation.changed = None
+
+    # Receipts
+
+    @contextmanager
+    def transaction(self, conversation: Conversation) -> Iterator[None]:
+        """See `keep_results`."""
+        block = _Block(object(), self._tasks.current.get())
+        given = conversation.blocks[block.name] = {}
+        outer = _blocks.get()
+        _blocks.set((*outer, block))
+        ended_well = False
+        try:
+            yield
+            ended_well = True
+        finally:
+            # Not `reset`: an async generator's block may end in another context than it began in.
+            _blocks.set(tuple(other for other in _blocks.get() if other is not block))
+            del conversation.blocks[block.name]
+            if ended_well:
+                for result in given.values():
+                    self._give(conversation, result, True, outer)
+            else:
+                self.put_back(conversation, list(given.values()))
+
+    def _give(
+        self,
+        conversation: Conversation,
+        result: ToolResult,
+        is_for_history: bool,
+        blocks: tuple[_Block, ...] | None = None,
+    ) -> None:
+        """Count a result as received, at once or when the `keep_results` round it ends well."""
+        if result.status is _UNKNOWN:
+            self._on_unknown(conversation.scope, result, True)
+        if conversation.blocks and is_for_history:
+            for name, caller in reversed(_blocks.get() if blocks is None else blocks):
+                if name in conversation.blocks and caller is self._tasks.current.get():
+                    conversation.blocks[name][id(result)] = result
+                    return
+        if self._store is not None:
+            self._store.received(conversation.scope, result)
+
+    def _take_back(self, conversation: Conversation, result: ToolResult) -> None:
+        for given in conversation.blocks.values():
+            given.pop(id(result), None)
+        if result.status is _UNKNOWN:
+            self._on_unknown(conversation.scope, result, False)
+
+    # Bounds
+
+    def _sweep(self, newest: ToolResult) -> None:
+        """Drop what has expired, and then what the largest tenants hold past the limit."""
+        self._next_sweep = self._tasks.now() + self._retention / 16
+        conversations = {*self._open, *self._left, *self._left_private}
+        for conversation in conversations:
+            self._expire(conversation)
+        held = [(entry, each) for each in conversations for entry in each.untaken.values()]
+        held.sort(key=lambda pair: pair[0][1])
+        self._size = sum(entry[2] for entry, _ in held)
+        sized = ((each.party, size, (each, result)) for (result, _, size), each in held)
+        for conversation, result in to_shed(sized, self._max_size):
+            if result is not newest:  # Even a huge result can be taken at once.
+                self._drop(conversation, result, "the inbox is full")
+
+    def _expire(self, conversation: Conversation) -> None:
+        now = self._tasks.now()
+        for result in [entry[0] for entry in conversation.untaken.values() if entry[1] <= now]:
+            self._drop(conversation, result, "retention has passed")
+
+    def _drop(self, conversation: Conversation, result: ToolResult, why: str) -> None:
+        fields = _log.naming(result.name, result.call_id, conversation.tenant, conversation.id)
+        _log.error("untaken result dropped", None, status=result.status.value, why=why, **fields)
+        self._discard(conversation, result)
+
+    def _discard(self, conversation: Conversation, result: ToolResult) -> None:
+        if self._remove(conversation, result) and self._store is not None:
+            self._store.received(conversation.scope, result)
+
+    def _remove(self, conversation: Conversation, result: ToolResult) -> bool:
+        entry = conversation.untaken.pop(id(result), None)
+        if entry is not None:
+            self._size -= entry[2]
+            if not conversation.sessions and not conversation.untaken:
+                self._left.discard(conversation)
+        return entry is not None
+
+    def _leave(self, conversation: Conversation) -> None:
+        (self._left_private if conversation.is_private else self._left).add(conversation)
+
+    def _results(self, conversation: Conversation) -> list[ToolResult]:
+        return [entry[0] for entry in conversation.untaken.values()]

@@ -1,0 +1,147 @@
+"""Lines of calls, in which each waits for the earlier ones that conflict with it.
+
+One mechanism serves three ends. Queued duplicates are writers of their key. A sequential call is
+a writer of its turn, and the others are readers. And a resource has a line for each key, and one
+for the whole, in which a call that uses a key stands as a reader or writer of a part.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterator
+from typing import TypeAlias
+
+from toolrt._call import Call
+
+READ, WRITE, READ_PART, WRITE_PART = "read", "write", "read a part", "write a part"
+_CONFLICTS = {
+    READ: (WRITE, WRITE_PART),
+    WRITE: (READ, WRITE, READ_PART, WRITE_PART),
+    READ_PART: (WRITE,),
+    WRITE_PART: (READ, WRITE),
+}
+
+# How a call stands in a line: its mode, and the calls that it need not wait for.
+_Stance: TypeAlias = tuple[str, frozenset[Call]]
+NOBODY: frozenset[Call] = frozenset()
+
+
+class _Line:
+    __slots__ = ("members", "name", "waiting")
+
+    def __init__(self, name: Hashable) -> None:
+        self.name = name
+        # Oldest first, with their tickets. A plain dict would be slow to drain from the front.
+        self.members: dict[str, OrderedDict[Call, int]] = {}
+        # Calls with one stance become free in their order, so only the first has to be looked at.
+        self.waiting: dict[_Stance, OrderedDict[Call, int]] = {}
+
+    def first_ahead(self, call: Call, ticket: int, stance: _Stance) -> Call | None:
+        mode, passes = stance
+        for conflict in _CONFLICTS[mode]:
+            if members := self.members.get(conflict):
+                for other, theirs in members.items():
+                    if theirs >= ticket:
+                        break
+                    if other is not call and other not in passes:
+                        return other
+        return None
+
+
+class Lines:
+    """A line exists only while some call stands in it."""
+
+    def __init__(self) -> None:
+        self.places: dict[Call, list[tuple[_Line, int, _Stance]]] = {}
+        self._lines: dict[Hashable, _Line] = {}
+        self._tickets = 0
+
+    def members(self, name: Hashable, mode: str) -> Collection[Call]:
+        line = self._lines.get(name)
+        return () if line is None else line.members.get(mode, ())
+
+    def join(
+        self, call: Call, name: Hashable, mode: str, waits: bool, passes: frozenset[Call] = NOBODY
+    ) -> bool:
+        """Put a call at the back of a line. True if it has to wait there."""
+        line = self._lines.get(name)
+        if line is None:
+            line = self._lines[name] = _Line(name)
+            waits = False
+        members = line.members.get(mode)
+        if members is None:
+            members = line.members[mode] = OrderedDict()
+        elif call in members:
+            return False
+        self._tickets = members[call] = ticket = self._tickets + 1
+        if passes:  # Those that are not in this line would only split its waiters.
+            passes = frozenset(c for c in passes if any(c in m for m in line.members.values()))
+        stance = mode, passes
+        self.places.setdefault(call, []).append((line, ticket, stance))
+        if not waits or line.first_ahead(call, ticket, stance) is None:
+            return False
+        if stance not in line.waiting:
+            line.waiting[stance] = OrderedDict()
+        line.waiting[stance][call] = ticket
+        return True
+
+    def leave(self, call: Call) -> list[Call]:
+        """Take a call out of all its lines. Gives a call for each wait that this ends."""
+        places = self.places.pop(call, ())
+        for line, _, stance in places:
+            members = line.members[stance[0]]
+            del members[call]
+            if not members:
+                del line.members[stance[0]]
+                if not line.members:
+                    del self._lines[line.name]
+            if line.waiting and stance in line.waiting:
+                line.waiting[stance].pop(call, None)
+        freed = []
+        for line, _, _ in places:
+            for stance, waiting in list(line.waiting.items()) if line.waiting else ():
+                while waiting and line.first_ahead(*next(iter(waiting.items())), stance) is None:
+                    freed.append(waiting.popitem(last=False)[0])
+                if not waiting:
+                    del line.waiting[stance]
+        return freed
+
+    def first_wait(self, call: Call) -> tuple[Hashable, Call] | None:
+        """Give a line in which the call is waiting, and a call that it waits for there."""
+        for line, ticket, stance in self.places.get(call, ()):
+            if call in line.waiting.get(stance, ()):
+                other = line.first_ahead(call, ticket, stance)
+                assert other is not None
+                return line.name, other
+        return None
+
+    def ahead(self, call: Call, seen: dict[Hashable, object]) -> Iterator[Call]:
+        """Give the earlier calls that conflict with it, less those that `seen` says were given.
+
+        A search keeps one `seen` throughout, and so walks each line once.
+        """
+        for line, ticket, (mode, passes) in self.places.get(call, ()):
+            for conflict in _CONFLICTS[mode]:
+                if members := line.members.get(conflict):
+                    walk = seen.setdefault((line, conflict, passes), _Walk(members))
+                    assert isinstance(walk, _Walk)
+                    yield from (other for other in walk.up_to(ticket) if other not in passes)
+
+    def behind(self, call: Call, seen: dict[Hashable, object]) -> Iterator[Call]:
+        """Give at least the later calls that conflict with it, likewise."""
+        for line, _, (mode, _) in self.places.get(call, ()):
+            for conflict in _CONFLICTS[mode]:
+                if (line, conflict) not in seen:
+                    seen[line, conflict] = None
+                    yield from line.members.get(conflict, ())
+
+
+class _Walk:
+    """A place in a line's members, which only moves on."""
+
+    def __init__(self, members: OrderedDict[Call, int]) -> None:
+        self._rest = iter(members.items())
+        self._next = next(self._rest, None)
+
+    def up_to(self, ticket: int) -> Iterator[Call]:
+        while self._next is not None and self._next[1] < ticket:
+            call, self._next = self._next[0], next(self._rest, None)
+            yield call

@@ -1,1 +1,0 @@
-"""What the host holds: the runtime, its sessions and handles, and their closing."""
