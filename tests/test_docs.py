@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEED_FRAMEWORKS = {"frameworks.md", "livekit.md"}
+NEED_FRAMEWORKS = {"frameworks.md", "livekit.md", "pipecat.md"}
 
 
 def blocks(page):

@@ -128,7 +128,7 @@ class _Bridge:
 
         # An endless timeout costs a task for each call, so it is set only to override another.
         endless = math.inf if self._has_timeout else None
-        options = {"cancel_on_interruption": False, "timeout_secs": endless}
+        options: dict[str, Any] = {"cancel_on_interruption": False, "timeout_secs": endless}
         if original is not None and stoppable:
             options = options_of(original) | {"timeout_secs": endless if tool.timeout else None}
         vars(handler).update(
