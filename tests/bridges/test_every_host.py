@@ -290,6 +290,18 @@ async def test_the_model_sees_the_tools_of_the_moment(serve):
     assert list(host.requests[0].tools) == ["search"]
 
 
+@pytest.mark.parametrize(
+    "host_type", [OpenAIAgents, PlainOpenAIAgents, PydanticAI, LangChain, LangGraph], indirect=True
+)
+async def test_only_some_tools_are_offered(serve, host_type):
+    book, pay, look = Gate(is_open=True), Gate("pay"), Gate("fs.look")
+    host = await serve(book.tool, pay.tool, look.tool, only=[book.tool, "fs.look"])
+    assert await host.ask(call("book")) == {"c1": ("book got seat 1", False)}
+    assert list(host.requests[0].tools) == ["book", "fs_look"]
+    with pytest.raises(TypeError, match=r"Write only=\['book'\]"):
+        host_type(host.session, only="book")
+
+
 async def test_a_list_of_tools_is_not_a_session(host_type):
     with pytest.raises(TypeError, match="takes a toolrt Runtime or Session, not list"):
         host_type([Gate().tool])

@@ -2,10 +2,11 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Command, interrupt
+from langgraph.pregel._loop import AsyncPregelLoop
+from langgraph.types import Command, RetryPolicy, interrupt
 from pydantic import ValidationError
 
 from tests.bridges.hosts import call
@@ -176,7 +177,7 @@ async def test_a_history_under_another_key(start):
     book = Gate(on_duplicate="reject", is_open=True)
     node = ToolNode(session_tools(await start(book.tool)), messages_key="log")
     graph = StateGraph(State).add_node("tools", node).add_edge(START, "tools").compile()
-    calls = [{"name": "book", "args": {"toolrt_state": {}}, "id": id} for id in "ab"]
+    calls = [{"name": "book", "args": {"toolrt_runtime": {}}, "id": id} for id in "ab"]
     turn = AIMessage("", tool_calls=calls, response_metadata={"finish_reason": "length"})
     for _ in range(2):  # The same message in a new run is a new turn.
         state = await graph.ainvoke(State([turn]))
@@ -207,6 +208,100 @@ async def test_the_last_call_of_a_cut_off_turn_does_not_run(serve, metadata):
     outputs = await host.ask(call("book", "a"), call("book", "b"))
     assert book.calls == ["a"]
     assert "cut off" in outputs["b"].text
+
+
+@pytest.mark.parametrize(
+    ("metadata", "runs"),
+    [
+        ({"stop_reason": "refusal"}, False),
+        ({"finish_reason": "content_filter"}, False),
+        ({"finish_reason": "lengthlength"}, False),
+        ({"finish_reason": "network_error"}, False),
+        ({"model_provider": "openai"}, False),  # A stream that broke.
+        ({"model_provider": "openai", "finish_reason": None}, True),
+        ({"finish_reason": "tool_callstool_calls"}, True),
+        ({"finish_reason": "STOP"}, True),
+    ],
+)
+async def test_a_call_runs_only_after_a_good_ending(serve, metadata, runs):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    host.metadata = metadata
+    await host.ask(call("book"))
+    assert book.calls == ["c1"] * runs
+
+
+@pytest.mark.parametrize(("text", "runs"), [('{"seat": 10', False), ('{"seat": 1000}', True)])
+@pytest.mark.parametrize("reason", [None, "length", "stop"])
+async def test_a_chunk_is_judged_by_its_text(start, text, runs, reason):
+    book = Gate(is_open=True)
+    node = ToolNode(session_tools(await start(book.tool)))
+    graph = StateGraph(list).add_node("tools", node).add_edge(START, "tools").compile()
+    chunks = [{"name": "book", "args": text, "id": "a", "index": 0}]
+    metadata = {"finish_reason": reason}
+    await graph.ainvoke([AIMessageChunk("", tool_call_chunks=chunks, response_metadata=metadata)])
+    assert book.calls == ["a"] * runs
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("is_serial", [False, True])
+async def test_another_process_can_resume_without_repeating_a_call(serve, durability, is_serial):
+    book, pay = Gate(is_open=True), Gate("pay", needs_approval=True, is_open=True)
+    first, second = [await serve(book.tool, pay.tool, is_serial=is_serial) for _ in range(2)]
+    second.graph.checkpointer = first.saver
+    first.script.append([call("book", "a"), call("pay", "b")])
+    await first.graph.ainvoke(HELLO, THREAD, durability=durability)
+    await settle()
+    assert len((await second.graph.aget_state(THREAD)).interrupts) == 1
+    await second.run(Command(resume=APPROVE))
+    assert (book.calls, pay.calls) == (["a"], ["b"])
+    text = second.requests[-1].outputs["a"].text
+    assert text == "book got seat 1" or "may have taken effect" in text
+
+
+@pytest.mark.parametrize("host_type", [LangGraph], indirect=True)
+@pytest.mark.parametrize("ends", ["before the resume", "after the resume"])
+async def test_a_call_that_outlasts_a_pause_runs_once(serve, ends):
+    book, pay = Gate(), Gate("pay", needs_approval=True, is_open=True)
+    host = await serve(book.tool, pay.tool)
+    await host.begin(call("book", "a"), call("pay", "b"))
+    await host.idle()
+    if ends == "before the resume":
+        book.open.set()
+        await settle()
+    resumed = asyncio.create_task(host.run(Command(resume=APPROVE)))
+    await pay.started.wait()
+    book.open.set()
+    await resumed
+    assert book.calls == ["a"]
+    assert host.requests[-1].outputs["a"] == ("book got seat 1", False)
+    assert host.session.take_updates() == []
+
+
+async def test_a_node_that_is_retried_repeats_no_call(start):
+    book, failures = Gate(is_open=True), [ConnectionError()]
+    node = ToolNode(session_tools(await start(book.tool)))
+
+    async def flaky(state):
+        update = await node.ainvoke(state)
+        if failures:
+            raise failures.pop()
+        return update
+
+    graph = StateGraph(list).add_node(flaky, retry_policy=RetryPolicy(0, jitter=False), timeout=60)
+    turn = AIMessage("", tool_calls=[{"name": "book", "args": {}, "id": "a"}])
+    [answer] = await graph.add_edge(START, "flaky").compile().ainvoke([turn])
+    assert (answer.content, book.calls) == ("book got seat 1", ["a"])
+
+
+async def test_a_run_that_the_bridge_cannot_follow_is_refused(serve, monkeypatch):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    monkeypatch.setattr(AsyncPregelLoop, "__aenter__", AsyncPregelLoop.__aenter__.__wrapped__)
+    host.script.append([call("book")])
+    with pytest.raises(RuntimeError, match="cannot follow this run"):
+        await host.run()
+    assert book.calls == []
 
 
 async def test_outside_a_graph(start):

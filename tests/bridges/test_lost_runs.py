@@ -5,14 +5,15 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 import pytest
-from agents import Runner, UserError, function_tool
+from agents import Runner, SQLiteSession, function_tool
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware, before_model
 from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 from langchain_core.tools import tool as langchain_tool
 from langgraph.errors import GraphRecursionError
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
-from pydantic_ai import ModelMessagesTypeAdapter, ModelRequest
+from pydantic_ai import Agent, ModelMessagesTypeAdapter, ModelRequest
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.langchain import (
@@ -31,6 +32,8 @@ from tests.bridges.tools import Gate, finishing, settle, snap
 from toolrt import ToolFlag
 from toolrt.bridges import keep_results
 from toolrt.bridges.langchain import SessionMiddleware
+from toolrt.bridges.openai_agents import take_updates
+from toolrt.bridges.pydantic_ai import SessionToolset
 
 WITH_RUNS = [
     OpenAIAgents,
@@ -156,7 +159,8 @@ async def test_a_failure_keeps_the_order_and_leaves_earlier_runs_alone(serve):
     host.script += [call("book", "b")], [call("book", "c")], fail
     with pytest.raises(ConnectionError):
         await host.run()
-    assert [result.call_id for result in host.session.take_updates()] == ["b", "c"]
+    lost = [] if type(host) is LangChain else ["b", "c"]  # Its checkpoint has them.
+    assert [result.call_id for result in host.session.take_updates()] == lost
 
 
 @with_runs
@@ -216,7 +220,7 @@ async def test_a_request_that_is_retried_has_not_failed(serve):
 
 
 @pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
-async def test_keep_results_covers_another_middlewares_node(serve):
+async def test_a_reply_outlives_a_failure_in_another_middlewares_node(serve):
     @before_model
     async def summarise(state, runtime):
         if state["messages"][-1].type == "tool":
@@ -224,7 +228,7 @@ async def test_keep_results_covers_another_middlewares_node(serve):
 
     host = await serve(Gate(is_open=True).tool, middleware=[summarise])
     host.script.append([call("book")])
-    with pytest.raises(ConnectionError), keep_results(host.session):
+    with pytest.raises(ConnectionError):
         await host.run()
     await assert_heard_once(host, "book got seat 1")
 
@@ -233,17 +237,24 @@ async def test_keep_results_covers_another_middlewares_node(serve):
 async def test_keep_results_does_not_repeat_what_the_bridge_has_put_back(serve):
     host = await serve(Gate(is_open=True).tool)
     host.script += [call("book")], fail
+    with pytest.raises(ConnectionError), keep_results(host.session):
+        await host.run()
+    await assert_heard_once(host, "book got seat 1")
 
-    async def run():
+
+@with_runs
+async def test_keep_results_covers_what_follows_a_run(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.script.append([call("book")])
+
+    async def run_and_save():
         with keep_results(host.session):
-            try:
-                await host.run()
-            finally:
-                assert len(host.session.take_updates()) == 1
+            await host.run()
+            await fail()
 
     with pytest.raises(ConnectionError):
-        await run()
-    assert host.session.take_updates() == []
+        await run_and_save()
+    assert [result.call_id for result in host.session.take_updates()] == ["c1"]
 
 
 @pytest.mark.parametrize("host_type", [PydanticAI], indirect=True)
@@ -271,14 +282,12 @@ async def test_a_cancelled_stream_keeps_its_replies(serve, stalls_in):
     host = await serve(Gate(is_open=True).tool)
     host.agent.tools.append(own)
     host.script += [call("book", "a"), *[call("own", "b")] * (stalls_in == "tool")], stall
-    with keep_results(host.session) as put_back:
-        run = Runner.run_streamed(host.agent, "Hello", run_config=CONFIG)
-        await stall.reached.wait()
-        await settle()
-        run.cancel()
-        async for _ in run.stream_events():
-            pass
-        put_back()
+    run = Runner.run_streamed(host.agent, "Hello", run_config=CONFIG)
+    await stall.reached.wait()
+    await settle()
+    run.cancel()
+    async for _ in run.stream_events():
+        pass
     host.script.clear()
     await assert_heard_once(host, "book got seat 1")
 
@@ -291,7 +300,7 @@ async def test_a_shared_runtime_keeps_a_lost_reply_from_other_users(start, host_
     alice, bob = host_type(runtime), host_type(runtime)
     if ends_in == "failure":
         alice.script += [call("book", seat=111)], fail
-        with pytest.raises(ConnectionError), keep_results(runtime):
+        with pytest.raises(ConnectionError):
             await alice.run()
     else:
         await alice.begin(call("book", seat=111), call("pay", "b"))
@@ -373,7 +382,7 @@ async def test_an_openai_tools_timeout_is_not_the_runs_end(serve, on_copy):
 
 
 @pytest.mark.parametrize("host_type", [LangGraph], indirect=True)
-async def test_a_timeout_in_a_tool_node_leaves_earlier_turns_alone(serve, monkeypatch):
+async def test_a_timeout_in_a_tool_node_leaves_other_replies_alone(serve, monkeypatch):
     async def impatient(request, handler):
         with suppress(TimeoutError):
             async with asyncio.timeout(0.05 if request.tool_call["name"] == "pay" else None):
@@ -385,52 +394,141 @@ async def test_a_timeout_in_a_tool_node_leaves_earlier_turns_alone(serve, monkey
         lambda tools, **_: ToolNode(tools, awrap_tool_call=impatient),
     )
     host = await serve(Gate(is_open=True).tool, Gate("pay").tool)
-    host.script += [call("book", "a")], [call("pay", "b")]
+    host.script += [call("book", "a")], [call("book", "c"), call("pay", "b")]
     await host.run()
     assert host.requests[-1].outputs["b"].text == "Too slow."
     assert host.session.take_updates() == []
 
 
 @pytest.mark.parametrize("host_type", [PydanticAI], indirect=True)
-async def test_keep_results_covers_a_break_out_of_iter(serve):
+@pytest.mark.parametrize("entry", ["iter", "run_stream"])
+async def test_a_reply_outlives_a_run_that_is_left_early(serve, entry):
     book = Gate(is_open=True)
     host = await serve(book.tool)
     host.script.append([call("book")])
-    with keep_results(host.session) as put_back:
-        async with host.agent.iter("Hello") as run:
-            async for _ in run:
-                if book.finished:
-                    break
-        put_back()
+    async with getattr(host.agent, entry)("Hello") as run:
+        while entry == "iter" and not book.finished:
+            await anext(run)
+    await assert_heard_once(host, "book got seat 1")
+
+
+@pytest.mark.parametrize("host_type", [PydanticAI], indirect=True)
+@pytest.mark.parametrize("ending", ["stream", "iter", "pause", "output tool"])
+async def test_a_run_that_reaches_its_end_puts_nothing_back(serve, ending):
+    host = await serve(Gate(is_open=True).tool, Gate("pay", needs_approval=True).tool)
+    host.script.append([call("book")])
+    async with host.agent:
+        if ending == "stream":
+            async with host.agent.run_stream("Hello") as run:
+                await run.get_output()
+        elif ending == "iter":
+            async with host.agent.iter("Hello") as run:
+                async for _ in run:
+                    pass
+        elif ending == "pause":
+            host.script.append([call("pay", "b")])
+            await host.run()
+        else:
+            host.script.append([call("final_result", "b", response=1)])
+            await host.agent.run("Hello", output_type=int)
+    assert host.session.take_updates() == []
+
+
+@pytest.mark.parametrize("host_type", [PydanticAI], indirect=True)
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_toolset_that_is_made_anew_for_each_step(serve, fails):
+    host = await serve(Gate(is_open=True).tool)
+    host.agent = Agent(host.agent.model, toolsets=[lambda _: SessionToolset(host.session)])
+    host.script += [call("book", "a", seat=1)], [call("book", "b", seat=2)], *[fail] * fails
+    with suppress(ConnectionError):
+        await host.run()
+    await assert_heard_once(host, "book got seat 1", "book got seat 2")
+
+
+@pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
+async def test_a_reply_outlives_a_graphs_stream_that_is_closed_early(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.script.append([call("book")])
+    async with aclosing(host.graph.astream(HELLO, stream_mode="updates")) as steps:
+        async for step in steps:
+            if "tools" in step:
+                break
     await assert_heard_once(host, "book got seat 1")
 
 
 @pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
-async def test_keep_results_covers_the_recursion_limit(serve):
+async def test_a_subgraphs_reply_outlives_the_failure_of_its_parent(serve):
+    async def save(state):
+        await fail()
+
     host = await serve(Gate(is_open=True).tool)
     host.script.append([call("book")])
-    with pytest.raises(GraphRecursionError), keep_results(host.session):
+    graph = StateGraph(MessagesState).add_sequence([("agent", host.graph), save])
+    with pytest.raises(ConnectionError):
+        await graph.add_edge(START, "agent").compile().ainvoke(HELLO)
+    await assert_heard_once(host, "book got seat 1")
+
+
+@pytest.mark.parametrize("host_type", [LangChain], indirect=True)
+async def test_a_reply_outlives_a_pause_that_is_never_resumed(serve):
+    host = await serve(Gate(is_open=True).tool, Gate("pay", needs_approval=True).tool)
+    await host.begin(call("book", "a"), call("pay", "b"))
+    await assert_heard_once(host, "book got seat 1")
+
+
+@pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
+async def test_a_reply_outlives_the_recursion_limit(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.script.append([call("book")])
+    with pytest.raises(GraphRecursionError):
         await host.graph.ainvoke(HELLO, {"recursion_limit": 3})
     await assert_heard_once(host, "book got seat 1")
 
 
 @pytest.mark.parametrize("host_type", [OpenAIAgents], indirect=True)
-async def test_keep_results_covers_a_sub_agent_whose_error_is_raised(serve):
+@pytest.mark.parametrize("failing", ["inner", "outer"])
+async def test_a_sub_agents_reply_outlives_either_failure(serve, failing):
     host = await serve(Gate(is_open=True).tool)
     inner = OpenAIAgents(host.session)
-    host.agent.tools.append(inner.agent.as_tool("sub", "Ask.", failure_error_function=None))
+    host.agent.tools.append(inner.agent.as_tool("sub", "Ask."))
     host.script.append([call("sub", "a", input="Hello")])
-    inner.script += [call("book", "b")], fail
-    with pytest.raises(UserError):
+    inner.script.append([call("book", "b")])
+    (inner if failing == "inner" else host).script.append(fail)
+    with suppress(ConnectionError):
         await host.run()
     await assert_heard_once(host, "book got seat 1")
 
 
+@pytest.mark.parametrize("host_type", [OpenAIAgents], indirect=True)
+@pytest.mark.parametrize("ending", ["answer", "after_turn", "pause", "failure"])
+async def test_a_stream_puts_back_only_if_it_fails(serve, ending):
+    host = await serve(Gate(is_open=True).tool, Gate("pay", needs_approval=True).tool)
+    host.script += [call("book")], {"pause": [call("pay", "b")], "failure": fail}.get(ending, ())
+    run = Runner.run_streamed(host.agent, "Hello", run_config=CONFIG)
+    with suppress(ConnectionError):
+        async for event in run.stream_events():
+            if ending == "after_turn" and getattr(event, "name", "") == "tool_called":
+                run.cancel("after_turn")
+    assert len(host.session.take_updates()) == (ending == "failure")
+
+
+@pytest.mark.parametrize("host_type", [OpenAIAgents], indirect=True)
+async def test_a_reply_that_the_sdk_has_stored_is_not_repeated(serve):
+    host, store = await serve(Gate(is_open=True).tool), SQLiteSession("1")
+    host.script += [call("book")], fail
+    with pytest.raises(ConnectionError):
+        await Runner.run(host.agent, "Hello", run_config=CONFIG, session=store)
+    history = await store.get_items()
+    store.close()
+    assert str(history + take_updates(host.session, history)).count("book got seat 1") == 1
+
+
 @pytest.mark.parametrize("host_type", [StatelessLangChain], indirect=True)
-async def test_listed_first_the_middleware_sees_no_handled_failure(serve):
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_failure_that_a_middleware_handles_puts_nothing_back(serve, order):
     host = await serve(Gate(is_open=True).tool)
     middleware = [SessionMiddleware(host.session), ModelRetryMiddleware(max_retries=0)]
-    host.graph = create_agent(ScriptedChat(host=host), middleware=middleware)
+    host.graph = create_agent(ScriptedChat(host=host), middleware=middleware[::order])
     host.script += [call("book")], fail
     await host.run()
     assert host.session.take_updates() == []

@@ -1,6 +1,13 @@
+import asyncio
+import json
+
 import pytest
-from agents import Agent, Runner, RunState, function_tool
-from agents.testing import ScriptedModel, assistant_message, function_call
+from agents import Agent, OpenAIChatCompletionsModel, Runner, RunState, UserError, function_tool
+from agents.run import AgentRunner
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.openai_agents import CONFIG, SERIAL, OpenAIAgents, PlainOpenAIAgents
@@ -90,6 +97,80 @@ async def test_approved_duplicates_run_once_after_storage(serve, streamed):
     else:
         await Runner.run(host.agent, state, run_config=SERIAL)
     assert book.calls == ["a"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("reason", ["length", "network_error"])
+async def test_a_chat_completion_that_ends_before_the_arguments(start, streamed, reason):
+    book = Gate(is_open=True)
+    call = {
+        "index": 0,
+        "id": "a",
+        "type": "function",
+        "function": {"name": "book", "arguments": ""},
+    }
+    turns = iter([({"tool_calls": [call]}, reason), ({"content": "ok"}, "stop")])
+
+    async def complete(request):
+        message, ending = next(turns)
+        key = "delta" if streamed else "message"
+        choice = {"index": 0, key: {"role": "assistant", **message}, "finish_reason": ending}
+        body = json.dumps({"id": "1", "created": 0, "model": "m", "choices": [choice]})
+        text = f"data: {body}\n\ndata: [DONE]\n\n" if streamed else body
+        return web.Response(text=text, content_type="application/json")
+
+    async with (
+        RawTestServer(complete) as server,
+        AsyncOpenAI(
+            api_key="none",
+            base_url=str(server.make_url("/")),
+            http_client=DefaultAsyncHttpxClient(trust_env=False),
+        ) as client,
+    ):
+        model = OpenAIChatCompletionsModel("m", client)
+        agent = Agent(name="agent", model=model, tools=function_tools(await start(book.tool)))
+        if streamed:
+            result = Runner.run_streamed(agent, "Hello", run_config=CONFIG)
+            async for _ in result.stream_events():
+                pass
+        else:
+            result = await Runner.run(agent, "Hello", run_config=CONFIG)
+    assert "cut off" in result.new_items[1].output
+    assert book.calls == []
+
+
+async def test_a_turn_holds_however_many_runs_share_the_agent(serve):
+    book = Gate(on_duplicate="reject", duplicate_key="args", is_open=True)
+    everyone = asyncio.Barrier(260)
+
+    @tool
+    async def wait():
+        await everyone.wait()
+
+    host = await serve(book.tool, wait)
+
+    async def respond(request):
+        seat = {"seat": int(request.input[0]["content"])}
+        calls = [("book", seat, "a"), ("wait", {}, "b"), ("book", seat, "c")]
+        return [
+            function_call(name, args, call_id=f"{id}{seat['seat']}") for name, args, id in calls
+        ]
+
+    model = ScriptedModel([ModelStep.respond(respond)] * everyone.parties)
+    agent = host.agent.clone(model=model, tool_use_behavior="stop_on_first_tool")
+    runs = (Runner.run(agent, str(seat), run_config=SERIAL) for seat in range(everyone.parties))
+    await asyncio.gather(*runs)
+    assert len(book.calls) == everyone.parties
+
+
+async def test_a_run_that_the_bridge_cannot_follow_is_refused(serve, monkeypatch):
+    book = Gate(is_open=True)
+    host = await serve(book.tool)
+    monkeypatch.setattr(AgentRunner, "run", AgentRunner.run.__wrapped__)
+    host.script.append([call("book")])
+    with pytest.raises(UserError, match="cannot follow this run"):
+        await host.run()
+    assert book.calls == []
 
 
 async def test_media(serve):

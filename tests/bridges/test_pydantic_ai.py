@@ -1,15 +1,22 @@
 import asyncio
 
 import pytest
-from pydantic_ai import DeferredToolResults, ModelRetry
+from pydantic_ai import Agent, DeferredToolResults, ModelRetry
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred
-from pydantic_ai.messages import BinaryContent, ModelMessagesTypeAdapter
+from pydantic_ai.messages import (
+    BinaryContent,
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+)
+from pydantic_ai.models.function import FunctionModel
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.pydantic_ai import PydanticAI
 from tests.bridges.tools import Gate, costly, count, finishing, snap
 from toolrt import Image, RunContext, ToolCall, ToolError, tool
-from toolrt.bridges.pydantic_ai import ProgressEvent, UpdatePart
+from toolrt.bridges.pydantic_ai import ProgressEvent, SessionToolset, UpdatePart
 
 
 @pytest.fixture
@@ -109,6 +116,34 @@ async def test_the_last_call_of_a_cut_off_turn_does_not_run(serve):
     outputs = await host.ask(call("book", "a", seat=2), call("book", "b"))
     assert book.calls == ["a"]
     assert "cut off" in outputs["b"].text
+
+
+@pytest.mark.parametrize(
+    ("ending", "arguments", "runs"),
+    [
+        ({"finish_reason": "content_filter"}, "", False),
+        ({"finish_reason": "content_filter"}, '{"seat": 2}', False),
+        ({"finish_reason": "error"}, "{}", False),
+        ({"provider_details": {"finish_reason": "network_error"}}, None, False),
+        ({"state": "incomplete"}, {}, False),
+        ({"provider_name": "openai"}, "", False),
+        ({"provider_name": "openai"}, '{"seat": 2}', True),
+        ({"finish_reason": "length"}, '{"seat": 2}', True),
+        ({"finish_reason": "tool_call"}, "", True),
+        ({}, '{"seat": 2, "seat": 3}', False),
+    ],
+)
+async def test_only_a_finished_call_runs(start, ending, arguments, runs):
+    book = Gate(is_open=True)
+    call = ModelResponse([ToolCallPart("book", arguments, "a")], **ending)
+    responses = iter([call, ModelResponse([TextPart("ok")])])
+
+    async def respond(messages, info):
+        return next(responses)
+
+    toolset = SessionToolset(await start(book.tool))
+    await Agent(FunctionModel(respond), toolsets=[toolset]).run("Hello")
+    assert book.calls == ["a"] * runs
 
 
 async def test_media(serve):

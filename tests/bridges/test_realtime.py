@@ -103,7 +103,7 @@ async def livekit(session, url):
 @asynccontextmanager
 async def openai_agents(session, url):
     model = OpenAIRealtimeWebSocketModel()
-    agent = RealtimeAgent(name="agent", tools=function_tools(session, realtime_model=model))
+    agent = RealtimeAgent(name="agent", tools=function_tools(session))
     runner = RealtimeRunner(agent, model=model, config={"tracing_disabled": True})
     async with await runner.run(model_config={"api_key": "none", "url": url}) as voice:
         await voice.send_message("Hello")

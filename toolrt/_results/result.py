@@ -48,6 +48,8 @@ class ToolResult:
         reused_from: The id of the call whose remembered result this is.
         parent: In `take_updates()`, the id of the call in this conversation whose body made this
             one. The model never saw such a call, so it must not be given a reply to it.
+        after: The model's message that it followed in a framework's run. A bridge sets it, to
+            tell later whether a history has this result, because providers reuse call ids.
     """
 
     call_id: str
@@ -61,6 +63,7 @@ class ToolResult:
     exception: BaseException | None = field(default=None, compare=False)
     reused_from: str | None = None
     parent: str | None = None
+    after: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_error(self) -> bool:
@@ -73,6 +76,8 @@ class ToolResult:
         record["status"] = self.status
         record["output"] = to_data(self.output)
         record["parts"] = [media.dump(part) for part in self.parts]
+        if self.after is not None:
+            record["after"] = self.after
         return json.dumps(record, separators=(",", ":"))
 
     @classmethod
@@ -89,6 +94,7 @@ class ToolResult:
                 status=Status(record["status"]),
                 output=record["output"],
                 parts=tuple(media.load(part) for part in record["parts"]),
+                after=record.get("after"),
                 **{key: record[key] for key in _PLAIN},
             )
         except (KeyError, TypeError) as error:

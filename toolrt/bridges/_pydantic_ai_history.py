@@ -7,12 +7,14 @@ from typing import NamedTuple
 from toolrt import ToolResult, portable_name
 from toolrt._extras import requires_extra
 from toolrt.bridges._shared import text_of
+from toolrt.providers import call_finished
 
 with requires_extra("pydantic-ai"):
     from pydantic_ai.messages import (
         BinaryContent,
         DataCapabilityPart,
         ModelMessage,
+        ModelResponse,
         ToolCallPart,
         ToolResultSource,
         ToolReturnPart,
@@ -52,8 +54,13 @@ def content_of(result: ToolResult) -> str | list[str | BinaryContent]:
     return [text_of(result), *media]
 
 
+def as_text(value: object) -> str:
+    """Give what a tool has returned, as the model reads it."""
+    return ToolReturnPart("", value, "").model_response_str()
+
+
 class Messages(NamedTuple):
-    """A `History` that names a response by its time, because not every one has an id."""
+    """A `History`."""
 
     messages: Sequence[ModelMessage]
 
@@ -61,28 +68,42 @@ class Messages(NamedTuple):
         turns = (message for message in self.messages if message.kind == "response")
         return {call.tool_call_id for turn in turns for call in turn.tool_calls}
 
-    def last_response(self) -> object:
-        return next((m.timestamp for m in reversed(self.messages) if m.kind == "response"), None)
-
-    def holds(self, result: ToolResult, after: object) -> bool:
-        answer, is_found = (result.call_id, content_of(result)), False
+    def last_response(self) -> ModelResponse | None:
         for message in reversed(self.messages):
-            if message.kind == "response" and message.timestamp == after:
+            if message.kind == "response":
+                return message
+        return None
+
+    def end(self) -> str:
+        return name_of(self.last_response())
+
+    def holds(self, result: ToolResult) -> bool:
+        content, is_found = content_of(result), False
+        for message in reversed(self.messages):
+            if message.kind == "response" and name_of(message) == result.after:
                 return is_found
             for part in message.parts:
-                if isinstance(part, ToolReturnPart):
-                    is_found |= (part.tool_call_id, part.content) == answer
-                elif isinstance(part, UpdatePart):
-                    is_found |= (part.call_id, part.content) == answer
-        return is_found and after is None
+                if isinstance(part, ToolReturnPart) and part.tool_call_id == result.call_id:
+                    is_found |= content in (part.content, as_text(part.content))
+                elif isinstance(part, UpdatePart) and part.call_id == result.call_id:
+                    is_found |= content == part.content
+        return is_found and not result.after
 
 
-def was_cut_off(call_id: str | None, messages: Sequence[ModelMessage]) -> bool:
-    """Whether the model ran out of tokens in this call. What it had sent may still be valid."""
-    for message in reversed(messages):
-        if message.kind == "response":
-            return message.finish_reason == "length" and any(
-                isinstance(part, ToolCallPart) and part.tool_call_id == call_id
-                for part in message.parts[-1:]
-            )
-    return False
+def name_of(response: ModelResponse | None) -> str:
+    """Name a response by its time, because not every one has an id."""
+    return "" if response is None else str(response.timestamp.timestamp())
+
+
+def part_of(call_id: str | None, response: ModelResponse) -> ToolCallPart | None:
+    return next((part for part in response.tool_calls if part.tool_call_id == call_id), None)
+
+
+def is_finished(part: ToolCallPart, response: ModelResponse) -> bool:
+    # An ending that pydantic-ai does not know is only in the details.
+    reason = response.finish_reason or (response.provider_details or {}).get("finish_reason")
+    # It notices only some providers' broken streams, and those that it misses end in text.
+    may_be_broken = response.provider_name is not None and not isinstance(part.args, dict)
+    if not reason and response.state == "complete" and not may_be_broken:
+        return True
+    return call_finished(reason, part.args, followed=part is not response.parts[-1])

@@ -1,139 +1,109 @@
-"""Keeps track of the results that a framework's run is given, in case it fails.
+"""One run of a framework's agent, and the results that it has been given.
 
-A run that is cancelled, or raises, returns no history. Its results then go back to the session.
+A run that fails, or is dropped, returns no history, although its tools have had their effects. Its
+results then go back to their sessions. Each bridge tells a `Run` how its framework's run has ended.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
 
-from toolrt import CallHandle, CallProgress, Session, ToolResult
-from toolrt.bridges._recent import Recent
+from toolrt import CallHandle, CallProgress, Runtime, Session, ToolResult, Turn
 
-_kept: ContextVar["Received | None"] = ContextVar("toolrt.bridges.keep_results", default=None)
-# The `after` of each result that was put back, for the next run, which may have a new bridge.
-_afters = Recent[object](10_000)
+_kept: ContextVar["Run | None"] = ContextVar("toolrt.bridges.keep_results", default=None)
 
 
 class History(Protocol):
-    """A run's messages."""
+    """A framework's messages."""
 
     def call_ids(self) -> Container[str | None]: ...
 
-    def last_response(self) -> object:
-        """Name the model's latest message. None if there is none."""
+    def end(self) -> str:
+        """Name the present end of the history, as a result's `after`."""
 
-    def holds(self, result: ToolResult, after: object) -> bool:
-        """Whether the result follows that message. Providers reuse ids, so earlier is not it."""
-
-
-@dataclass(slots=True)
-class _Entry:
-    result: ToolResult
-    handle: CallHandle | None  # A reply has its call's handle, and an update has none.
-    after: object  # The model's message that it follows, as `History.last_response` names it.
-    is_back: bool = False
+    def holds(self, result: ToolResult) -> bool:
+        """Whether the result is there, later than the point that its `after` names."""
 
 
-class Received:
-    """The results, oldest first, that a run or a turn was given and that its host may never see.
+class Run:
+    """`outer` is the run that this one is a part of, as a sub-agent's is."""
 
-    A turn's are also its run's, and a run's are also those of an enclosing `keep_results`.
-    Whichever fails first puts them back.
-    """
+    def __init__(self, outer: "Run | None" = None) -> None:
+        self.turns: defaultdict[Hashable, Turn] = defaultdict(Turn)  # The current ones.
+        self.has_ended = False
+        self._outer = outer or _kept.get()
+        self._given: defaultdict[Session[Any], list[ToolResult]] = defaultdict(list)
 
-    def __init__(self, session: Session[Any], outer: "Received | None" = None) -> None:
-        self._session = session
-        # A runtime may serve many users, and one's result must not enter another's history.
-        self._is_shared = session.id is None
-        self._entries: dict[int, _Entry] = {}  # By the result's `id`.
-        outer = outer or _kept.get()
-        self._outer: Received | None = outer if outer and outer._session is session else None
+    def give(self, session: Session[Any], result: ToolResult, after: str) -> None:
+        """Note a result that is about to enter the history, at the point that `after` names."""
+        if self.has_ended:
+            session.put_back([result])
+        # A runtime may serve many users, whose models may use the same call ids.
+        elif not isinstance(session, Runtime):
+            result.after = after
+            self._given[session].append(result)
 
-    async def reply(
-        self,
-        handle: CallHandle,
-        report: Callable[[CallProgress], object] | None = None,
-        after: object = None,
-    ) -> ToolResult:
-        """Wait for a call's reply, and report its progress. A cancel puts this record back."""
-        stop_reporting = None if report is None else handle.watch_progress(report)
-        try:
-            result = await handle.reply()
-        except asyncio.CancelledError:
-            self.put_back()
-            handle.interrupt()
-            raise
-        finally:
-            if stop_reporting is not None:
-                stop_reporting()
-        self._add(_Entry(result, handle, after))
-        return result
+    def commit(self) -> None:
+        """The results so far are in a history that outlives this run."""
+        if self._outer is not None:
+            for session, results in self._given.items():
+                self._outer._given[session] += results
+        self._given.clear()
 
-    def take_updates(self, history: History) -> list[ToolResult]:
-        """Take the late results that a history lacks."""
-        self.reclaim(history)
+    def end(self) -> None:
+        """Put back the results that have not been committed."""
+        self.has_ended = True
+        for session, results in self._given.items():
+            session.put_back(results)
+        self._given.clear()
+
+
+async def reply_of(
+    handle: CallHandle, report: Callable[[CallProgress], object] | None = None
+) -> ToolResult:
+    """Wait for a call's reply, and report its progress. A cancel stops a CANCELLABLE call."""
+    stop_reporting = None if report is None else handle.watch_progress(report)
+    try:
+        return await handle.reply()
+    except asyncio.CancelledError:
+        handle.interrupt()
+        raise
+    finally:
+        if stop_reporting is not None:
+            stop_reporting()
+
+
+def take_news(session: Session[Any], history: History, run: Run | None = None) -> list[ToolResult]:
+    """Take a session's updates, for a run if one has begun, and give those that a history lacks."""
+    if isinstance(session, Runtime):  # Other users' results stay.
         known = cache(history.call_ids)
-        results = self._session.take_updates(
-            lambda r: not self._is_shared or (r.parent or r.call_id) in known()
+        return session.take_updates(
+            lambda result: result.after is None and (result.parent or result.call_id) in known()
         )
-        for result in results:
-            self._add(_Entry(result, None, history.last_response()))
-        return results
-
-    def reclaim(self, history: History) -> None:
-        """Take what was put back but is not lost: this run has gone on, or the history was kept."""
-
-        def is_heard(result: ToolResult) -> bool:
-            key = self._key(result)
-            return key in _afters and (
-                id(result) in self._entries or history.holds(result, _afters[key])
-            )
-
-        for result in self._session.take_updates(is_heard):
-            self._add(_Entry(result, None, _afters[self._key(result)]))
-
-    def put_back(self) -> None:
-        if self._is_shared:  # Another user's model may reuse a call id, and so be sent the result.
-            return
-        entries = [entry for entry in self._entries.values() if not entry.is_back]
-        for entry in entries:
-            entry.is_back = True
-            _afters[self._key(entry.result)] = entry.after
-            if entry.handle is not None:
-                entry.handle.put_back()
-        self._session.put_back(entry.result for entry in entries)  # Replies too, for their order.
-
-    def _add(self, entry: _Entry) -> None:
-        _afters.pop(self._key(entry.result), None)
-        record: Received | None = self
-        while record is not None:
-            record._entries[id(entry.result)] = entry
-            record = record._outer
-
-    def _key(self, result: ToolResult) -> Hashable:
-        # Not the result itself, which must not outlive its conversation. An `id` alone may recur.
-        return self._session.id, result.call_id, id(result)
+    news = []
+    for result in session.take_updates():
+        # The host may have kept the messages of the run that put it back.
+        if (after := result.after) is None or not history.holds(result):
+            news.append(result)
+            after = history.end()
+        if run is not None:
+            run.give(session, result, after)
+    return news
 
 
 @contextmanager
 def keep_results(session: Session[Any]) -> Iterator[Callable[[], None]]:
-    """If the block raises or is cancelled, send what its run received to `take_updates()`.
-
-    Put it round exactly one run of OpenAI Agents or LangGraph, which do not tell a tool how a run
-    has ended. It gives a function that does the same, for a run that you drop without an exception.
-    With a runtime instead of a session, nothing is sent.
-    """
-    received = Received(session)
-    token = _kept.set(received)
+    """If the block raises or is cancelled, send what its runs received to `take_updates()`."""
+    run = Run()
+    token = _kept.set(run)
     try:
-        yield received.put_back
+        yield run.end
     except BaseException:
-        received.put_back()
+        run.end()
         raise
     finally:
         _kept.reset(token)

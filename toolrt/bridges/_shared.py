@@ -5,7 +5,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
-from toolrt import RunContext, Session, Tool, ToolError, ToolResult, portable_name, tool
+from pydantic import ValidationError
+
+from toolrt import (
+    Audio,
+    File,
+    Image,
+    Media,
+    RunContext,
+    Session,
+    Tool,
+    ToolError,
+    ToolResult,
+    portable_name,
+    tool,
+)
 from toolrt.providers import openai_chat
 
 Context = TypeVar("Context")
@@ -86,11 +100,14 @@ class Framework(Generic[Context, Native]):
 
     def run_context(self) -> Context:
         if (context := self._context.get()) is None:
-            raise RuntimeError(
-                f"This tool needs the context of {self._name}, so it works only when "
-                f"{self._name} calls it through the bridge."
-            )
+            raise self.only_through_bridge()
         return context
+
+    def only_through_bridge(self) -> RuntimeError:
+        return RuntimeError(
+            f"This tool needs the context of {self._name}, so it works only when "
+            f"{self._name} calls it through the bridge."
+        )
 
     def adopt(
         self,
@@ -143,6 +160,25 @@ def output_of(result: ToolResult) -> Output | None:
     """Give an adopted body's output, unless toolrt has cut, replaced or stored it."""
     output = result.output
     return output if isinstance(output, Output) and output == result.content else None
+
+
+def error_of(result: ToolResult) -> Exception | None:
+    """Give what an adopted body's framework would have seen it raise, if anything."""
+    error = result.exception
+    if isinstance(error, Failure):
+        return error.value if isinstance(error.value, Exception) else None
+    return error if isinstance(error, Exception) and not isinstance(error, ToolError) else None
+
+
+def invalid(error: ValidationError) -> Failure:
+    """Wrap the complaint of an adopted tool's own validator. The input may be the host's secret."""
+    faults = (f"- {'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    return Failure("\n".join(["The arguments are not valid:", *faults]), error)
+
+
+def media(data: bytes, mime_type: str, name: str | None = None) -> Media:
+    kind = {"image": Image, "audio": Audio}.get(mime_type.partition("/")[0], File)
+    return kind(data, mime_type, name)
 
 
 def text_of(result: ToolResult) -> str:

@@ -1,16 +1,16 @@
-"""A session's tools in LangChain and LangGraph: `SessionMiddleware`, or `session_tools`."""
+"""A session's tools in LangChain and LangGraph, and their tools in toolrt, with `adopt`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, Unpack
 
-from toolrt import Session
+from toolrt import Session, Tool, ToolOptions
 from toolrt._extras import requires_extra
-from toolrt.bridges._langchain_calls import GraphCalls
-from toolrt.bridges._langchain_history import Messages, call_ids, with_answers
-from toolrt.bridges._langchain_tool import SessionTool, convert
-from toolrt.bridges._received import Received
-from toolrt.bridges._shared import Mirror
+from toolrt.bridges._langchain_history import Messages, with_answers
+from toolrt.bridges._langchain_run import graph_run
+from toolrt.bridges._langchain_tool import LANGCHAIN, SessionTool, body_of, convert, run_context
+from toolrt.bridges._received import take_news
+from toolrt.bridges._shared import Mirror, Only
 from toolrt.providers import openai_chat
 
 with requires_extra("langchain"):
@@ -21,81 +21,92 @@ with requires_extra("langchain"):
         ModelResponse,
         ToolCallRequest,
     )
-    from langchain_core.messages import ToolMessage
-    from langchain_core.tools import BaseTool
-    from langgraph.errors import GraphBubbleUp
-    from langgraph.runtime import Runtime, get_runtime
+    from langchain_core.messages import AnyMessage, BaseMessage, ToolMessage, convert_to_messages
+    from langchain_core.tools import BaseTool, tool
+    from langchain_core.utils.function_calling import convert_to_openai_function
+    from langgraph.runtime import Runtime
     from langgraph.types import Command
 
-__all__ = ["SessionMiddleware", "session_tools"]
+__all__ = ["SessionMiddleware", "adopt", "run_context", "session_tools", "take_updates"]
 
 _Answer: TypeAlias = ToolMessage | Command[Any]
-_Outcome = TypeVar("_Outcome")
-
-
-def session_tools(session: Session[Any]) -> list[BaseTool]:
-    """Give the tools that a session offers now, for a `ToolNode`. The list stays fixed."""
-    return [*Mirror(session, partial(convert, GraphCalls(session))).tools()]
 
 
 class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
     """Gives `create_agent` the tools that a session offers at each turn.
 
-    Before each request to the model, it moves `session.take_updates()` into the history. If a
-    request or a tool fails or is cancelled, every result that the run was given goes back there,
-    unless the session is a runtime.
+    Before each request to the model, it moves the session's updates into the history.
+
+    Args:
+        session: An open session, or a runtime.
+        only: The tools to offer, or their names. By default, all.
     """
 
-    def __init__(self, session: Session[Any]) -> None:
-        self._calls = GraphCalls(session)
-        self._mirror = Mirror(session, partial(convert, self._calls))
+    def __init__(self, session: Session[Any], *, only: Only = None) -> None:
+        self._session = session
+        self._mirror = Mirror(session, partial(convert, session), only)
         # Registered, because a `ToolNode` inspects any other tool anew on every call.
-        self.tools = self._mirror.tools()
-        self._offered = {tool.name: tool for tool in self.tools}
+        self.tools: Sequence[SessionTool] = self._mirror.tools()
+        self._offered = {each.name: each for each in self.tools}
 
     async def abefore_model(
         self, state: AgentState[Any], runtime: Runtime[Any]
     ) -> dict[str, Any] | None:
-        updates = self._calls.received(runtime).take_updates(Messages(state["messages"]))
-        return {"messages": openai_chat.render(updates, calls=[])} if updates else None
+        updates = take_updates(self._session, state["messages"])
+        return {"messages": updates} if updates else None
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        # A retry or a resume comes straight here, with the results that the failure put back.
-        received = self._calls.received(request.runtime)
-        received.reclaim(Messages(request.state["messages"]))
-
-        ours = self._mirror.tools()
-        self._offered = {tool.name: tool for tool in ours}
-        others = [tool for tool in request.tools if not self._owns(tool)]
+        ours, registered = self._mirror.tools(), set(map(id, self.tools))
+        self._offered = {each.name: each for each in ours}
+        others = [each for each in request.tools if id(each) not in registered]
         messages = with_answers(request.messages, self._offered)
-        request = request.override(tools=[*others, *ours], messages=messages)
-        response = await _or_put_back(handler(request), received)
-        if not call_ids(response.result):  # The run is at its end.
-            self._calls.forget(request.runtime)
-        return response
+        return await handler(request.override(tools=[*others, *ours], messages=messages))
 
     def awrap_tool_call(  # type: ignore[override]
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Answer]]
     ) -> Awaitable[_Answer]:
         # Not `async def`: LangChain's tracing wrapper would then visit a thread first, even with
         # tracing off, and the calls of one turn would reach the session in any order.
-        if request.tool is None and (tool := self._offered.get(request.tool_call["name"])):
-            request = request.override(tool=tool)
-        return _or_put_back(handler(request), self._calls.received(get_runtime()))
-
-    def _owns(self, tool: object) -> bool:
-        return isinstance(tool, SessionTool) and tool.calls is self._calls
+        current = self._offered.get(request.tool_call["name"])
+        if current is not None and current is not request.tool:
+            request = request.override(tool=current)
+        return handler(request)
 
 
-async def _or_put_back(step: Awaitable[_Outcome], received: Received) -> _Outcome:
-    try:
-        return await step
-    except GraphBubbleUp:  # A pause or a jump, not a failure.
-        raise
-    except BaseException:
-        received.put_back()
-        raise
+def session_tools(session: Session[Any], *, only: Only = None) -> list[BaseTool]:
+    """Give the tools that a session offers now, or `only` some, for a `ToolNode`."""
+    return [*Mirror(session, partial(convert, session), only).tools()]
+
+
+def take_updates(session: Session[Any], messages: Sequence[AnyMessage]) -> list[BaseMessage]:
+    """Take the session's updates that a history lacks, as messages to add to it."""
+    news = take_news(session, Messages(messages), graph_run())
+    return convert_to_messages(openai_chat.render(news, calls=[]))
+
+
+def adopt(
+    existing: BaseTool | Callable[..., Any], /, **options: Unpack[ToolOptions[dict[str, Any]]]
+) -> Tool:
+    """Make a toolrt tool of a LangChain tool, or of a function written to be one.
+
+    Args:
+        existing: Through this bridge it behaves as it did. It runs anywhere else too, unless it
+            takes a graph's state, store or runtime, or returns a `Command`.
+        options: Those of `toolrt.tool`.
+    """
+    if isinstance(existing, Tool) or not (isinstance(existing, BaseTool) or callable(existing)):
+        raise TypeError(f"adopt takes a LangChain tool or a function, not {existing!r}.")
+    original = existing if isinstance(existing, BaseTool) else tool(existing)
+    shown = convert_to_openai_function(original)
+    return LANGCHAIN.adopt(
+        original,
+        body_of(original),
+        shown["parameters"],
+        options,
+        name=original.name,
+        description=shown.get("description", ""),
+    )

@@ -1,14 +1,21 @@
-"""A session's tools in the OpenAI Agents SDK: `SessionAgent(name=..., tool_session=session)`."""
+"""A session's tools in the OpenAI Agents SDK, and its tools in toolrt, with `adopt`."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar, Unpack
 
-from toolrt import Session, ToolCall, ToolResult, Turn
+import toolrt
+from toolrt import Session, ToolCall, ToolOptions, ToolResult
 from toolrt._extras import requires_extra
-from toolrt.bridges._received import Received
-from toolrt.bridges._recent import Recent
-from toolrt.bridges._shared import Declared, Mirror
-from toolrt.providers import Texts, openai_responses
+from toolrt.bridges._openai_agents_adopt import AGENTS, WITHHELD, body_of
+from toolrt.bridges._openai_agents_run import Items, current, run_of
+from toolrt.bridges._received import reply_of, take_news
+from toolrt.bridges._shared import Declared, Failure, Mirror, Only, error_of, output_of
+from toolrt.providers import Texts, call_finished, openai_responses
 
 with requires_extra("openai-agents"):
     from agents import (
@@ -19,115 +26,181 @@ with requires_extra("openai-agents"):
         ToolOutputFileContent,
         ToolOutputImage,
         ToolOutputText,
-        Usage,
+        function_tool,
     )
-    from agents.realtime import RealtimeModel, RealtimeModelEvent, RealtimeModelListener
+    from agents.realtime import RealtimeAgent, RealtimeModel
+    from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR
     from agents.tool_context import ToolContext
+    from agents.util._approvals import evaluate_function_tool_approval
 
-__all__ = ["SessionAgent", "function_tools"]
+__all__ = ["SessionAgent", "adopt", "function_tools", "run_context", "take_updates"]
 
 Context = TypeVar("Context")
 
 
 @dataclass
 class SessionAgent(Agent[Context]):
-    """An `Agent` that has, beside its own tools, those that a session offers at each turn."""
+    """An `Agent` that has, beside its own tools, those that a session offers at each turn.
+
+    Attributes:
+        tool_session: An open session, or a runtime.
+        only: The tools to offer, or their names. By default, all.
+    """
 
     tool_session: Session[Any] = field(kw_only=True)
+    only: Only = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
-        self._bridge = _Bridge(self.tool_session)
+        self._mirror = Mirror(self.tool_session, partial(_convert, self.tool_session), self.only)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Context]) -> list[Tool]:
-        self._bridge.begin_turn(run_context, self)
-        return [*await super().get_all_tools(run_context), *self._bridge.mirror.tools()]
+        tools = await super().get_all_tools(run_context)
+        for each in self._mirror.tools():
+            if await _holds(each.is_enabled, run_context, self):
+                tools.append(each)
+        return tools
 
 
 def function_tools(
-    session: Session[Any], *, realtime_model: RealtimeModel | None = None
+    session: Session[Any], *, only: Only = None, realtime_model: RealtimeModel | None = None
 ) -> list[Tool]:
     """Give the tools that a session offers now, for any kind of agent. The list stays fixed.
 
     Args:
         session: An open session, or a runtime.
-        realtime_model: For a `RealtimeAgent`, its runner's model. Only that knows which calls are
-            of one response.
+        only: The tools to offer, or their names. By default, all.
+        realtime_model: Not needed, and ignored.
     """
-    bridge = _Bridge(session)
-    if realtime_model is not None:
-        realtime_model.add_listener(bridge)
-    return [*bridge.mirror.tools()]
+    return [*Mirror(session, partial(_convert, session), only).tools()]
 
 
-class _Step(NamedTuple):
-    """Where a run is now."""
-
-    usage: Usage  # A run has no id, but shares this with its calls. Held so that its `id` is too.
-    received: Received  # This turn's. Earlier turns are left to `keep_results`.
-    turn: Turn
+def take_updates(session: Session[Any], history: Sequence[Any]) -> list[Any]:
+    """Take the session's updates that a list of input items lacks, as items to add to it."""
+    return openai_responses.render(take_news(session, Items(history)), calls=[])
 
 
-class _Bridge(RealtimeModelListener):
-    def __init__(self, session: Session[Any]) -> None:
-        self.mirror = Mirror(session, self._convert)
-        self._session = session
-        self._runs = Recent[_Step]()  # By the `id` of their usage.
-        self._response = Turn()  # A realtime model's latest.
-        self._responses = Recent[Turn]()  # By call id.
-
-    def begin_turn(self, run: RunContextWrapper[Any], agent: object) -> bool:
-        """Serves as `is_enabled`: the SDK asks between turns, and tells a tool nothing else."""
-        self._runs[id(run.usage)] = _Step(run.usage, Received(self._session), Turn())
-        return True
-
-    async def on_event(self, event: RealtimeModelEvent) -> None:
-        if event.type == "turn_started":
-            self._response = Turn()
-        elif event.type == "function_call":
-            self._responses[event.call_id] = self._response
-
-    def _convert(self, declared: Declared) -> FunctionTool:
-        tool, name, schema = declared
-
-        async def needs_approval(_: object, arguments: dict[str, Any], __: str) -> bool:
-            return self._session.needs_approval(name, arguments)
-
-        async def invoke(ctx: ToolContext[Any], arguments: str) -> object:
-            call_id, approved = ctx.tool_call_id, None
-            if tool.needs_approval:  # Getting here is no consent: only a recorded decision is.
-                approved = ctx.is_tool_approved(ctx.qualified_tool_name, call_id)
-            cut_off = ctx.tool_call is not None and ctx.tool_call.status == "incomplete"
-            call = ToolCall(name, arguments, call_id, cut_off, approved)
-            return await self._run(call, ctx, _has_timeout(native, ctx))
-
-        native = FunctionTool(
-            name,
-            tool.description,
-            schema,
-            invoke,
-            strict_json_schema=False,  # Strict mode cannot express every schema.
-            is_enabled=self.begin_turn,
-            needs_approval=needs_approval if tool.needs_approval else False,
-        )
-        return native
-
-    async def _run(self, call: ToolCall, ctx: ToolContext[Any], has_timeout: bool) -> object:
-        step = self._runs.get(id(ctx.usage))
-        received = step.received if step else Received(self._session)
-        if has_timeout:  # The run may go on after a cancel, so that is of this call alone.
-            received = Received(self._session, received)
-        turn = self._responses.pop(call.call_id, step.turn if step else None)
-        return _output(await received.reply(self._session.submit(call, turn=turn)))
+def run_context() -> ToolContext[Any]:
+    """Give the SDK's own context of the call, from inside a tool's body."""
+    return AGENTS.run_context()
 
 
-def _has_timeout(tool: FunctionTool, ctx: ToolContext[Any]) -> bool:
-    """Whether the host has set one on the tool, or on a copy of it that the agent has."""
-    tools = [tool, *(ctx.agent.tools if ctx.agent else ())]
-    return any(
-        isinstance(each, FunctionTool) and each.name == tool.name and each.timeout_seconds
-        for each in tools
+def adopt(
+    existing: FunctionTool | Callable[..., Any], /, **options: Unpack[ToolOptions[dict[str, Any]]]
+) -> toolrt.Tool:
+    """Make a toolrt tool of a `FunctionTool`, or of a function written to be one.
+
+    Args:
+        existing: Through this bridge it behaves as it did. It runs anywhere else too, unless it
+            reads the run's `context`, or has a guardrail or a function for `is_enabled` or
+            `needs_approval`.
+        options: Those of `toolrt.tool`.
+    """
+    if isinstance(existing, toolrt.Tool) or not (
+        isinstance(existing, FunctionTool) or callable(existing)
+    ):
+        raise TypeError(f"adopt takes a FunctionTool or a function, not {existing!r}.")
+    original = existing if isinstance(existing, FunctionTool) else function_tool(existing)
+    return AGENTS.adopt(
+        original,
+        body_of(original),
+        original.params_json_schema,
+        options,
+        name=original.name,
+        description=original.description,
+        needs_approval=original.needs_approval is True,
+        enabled=original.is_enabled is not False,
     )
+
+
+def _convert(session: Session[Any], declared: Declared) -> FunctionTool:
+    tool, name, schema = declared
+    original = AGENTS.original(tool)
+    own_rule = original is not None and callable(original.needs_approval)
+
+    async def is_enabled(ctx: RunContextWrapper[Any], agent: object) -> bool:
+        # A runner asks before each turn, and marks one in no other way.
+        if (run := current.get()) and not isinstance(agent, RealtimeAgent):
+            run.turns.clear()
+        rule = original and original.is_enabled
+        return not callable(rule) or await _holds(rule, ctx, agent)
+
+    async def needs_approval(ctx: RunContextWrapper[Any], arguments: Any, call_id: str) -> bool:
+        if original is not None and own_rule:
+            text = json.dumps(arguments)
+            verdict = await evaluate_function_tool_approval(original, ctx, text, call_id)
+            if verdict.outcome != "invoke":
+                return True
+        return session.needs_approval(name, arguments)
+
+    invoke = _Invoker(session, declared, original)
+    if original is None:  # Strict mode cannot express every schema.
+        native = FunctionTool(name, tool.description, schema, invoke, strict_json_schema=False)
+    else:  # The SDK goes on applying its guardrails. Its timeout is applied in the body.
+        native = copy(original)
+        native.name, native.description, native.on_invoke_tool = name, tool.description, invoke
+        native.timeout_seconds = None
+        if tool.json_schema != original.params_json_schema:
+            native.params_json_schema, native.strict_json_schema = tool.json_schema, False
+    native.is_enabled = is_enabled
+    native.needs_approval = needs_approval if tool.needs_approval or own_rule else False
+    return native
+
+
+async def _holds(rule: Any, *args: object) -> bool:
+    verdict = rule(*args)
+    return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
+
+class _Invoker:
+    def __init__(
+        self, session: Session[Any], declared: Declared, original: FunctionTool | None
+    ) -> None:
+        self._session = session
+        self._declared = declared
+        self._original = original
+        # The SDK inspects it on every call, which this makes quick.
+        self.__signature__ = inspect.Signature()
+
+    async def __call__(self, ctx: ToolContext[Any], arguments: str) -> object:
+        session, (tool, name, _), approved = self._session, self._declared, None
+        if tool.needs_approval:  # Getting here is no consent: only a recorded decision is.
+            approved = ctx.is_tool_approved(ctx.qualified_tool_name, ctx.tool_call_id)
+        run = run_of(ctx, bool(approved))
+        cut_off = not self._is_finished(ctx, arguments)
+        call = ToolCall(name, arguments, ctx.tool_call_id, cut_off, approved)
+        with AGENTS.calling(ctx):
+            handle = session.submit(call, turn=run.turns[session] if run else None)
+        result = await reply_of(handle)
+        if run is not None:
+            kept = result
+            if _has_output_guardrails(ctx) and not result.is_error:  # An update would pass them.
+                kept = replace(result, content=WITHHELD, output=None, parts=())
+            run.give(session, kept, str(Items(ctx.turn_input).answers(result.call_id)))
+
+        if self._original is not None:
+            if (error := error_of(result)) is not None:
+                raise error
+            if isinstance(result.exception, Failure) and result.exception.value is not None:
+                return result.exception.value
+            if (output := output_of(result)) is not None:
+                return output.value
+            # The runtime's own words must not be checked against the tool's output schema.
+            setattr(ctx, _DEFAULT_FAILURE_HANDLED_ATTR, True)
+        return _output(result)
+
+    def _is_finished(self, ctx: ToolContext[Any], arguments: str) -> bool:
+        status = ctx.tool_call and ctx.tool_call.status
+        if status and status != "in_progress":
+            return call_finished(status, arguments)
+        # The SDK does not pass on how a chat completion ended. The runtime refuses cut-off text.
+        return bool(arguments.strip()) or not self._declared.schema.get("properties")
+
+
+def _has_output_guardrails(ctx: ToolContext[Any]) -> bool:
+    """Whether the host has put any on the agent's copy of the tool."""
+    tools = (each for each in (ctx.agent.tools if ctx.agent else ()) if each.name == ctx.tool_name)
+    return any(getattr(each, "tool_output_guardrails", None) for each in tools)
 
 
 def _output(result: ToolResult) -> object:

@@ -1,33 +1,54 @@
-"""A session's tools in pydantic-ai: `Agent(model, toolsets=[SessionToolset(session)])`."""
+"""A session's tools in pydantic-ai, and its tools in toolrt, with `adopt`."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self, Unpack
 
-from pydantic_core import from_json
+from pydantic import ValidationError
+from pydantic_core import from_json, to_json
 
-from toolrt import CallProgress, Session, Status, ToolCall, Turn
+import toolrt
+from toolrt import CallProgress, Session, Status, ToolCall, ToolOptions, ToolResult
 from toolrt._extras import requires_extra
 from toolrt.bridges._pydantic_ai_history import (
     Messages,
     UpdatePart,
+    as_text,
     content_of,
+    is_finished,
+    name_of,
+    part_of,
     update_part,
-    was_cut_off,
 )
-from toolrt.bridges._received import Received
-from toolrt.bridges._shared import Declared, Mirror, text_of
+from toolrt.bridges._received import Run, reply_of, take_news
+from toolrt.bridges._shared import (
+    Declared,
+    Failure,
+    Framework,
+    Mirror,
+    Only,
+    Output,
+    error_of,
+    invalid,
+    media,
+    output_of,
+    text_of,
+)
 
 with requires_extra("pydantic-ai"):
-    from pydantic_ai import RunContext
+    from pydantic_ai import FunctionToolset, RunContext, Tool, ToolReturn
     from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
-    from pydantic_ai.messages import CustomEvent
+    from pydantic_ai.messages import BinaryContent, CustomEvent
     from pydantic_ai.tools import ToolDefinition
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-__all__ = ["ProgressEvent", "SessionToolset", "UpdatePart"]
+__all__ = ["ProgressEvent", "SessionToolset", "UpdatePart", "adopt", "run_context"]
 
+_PYDANTIC_AI = Framework[RunContext[Any], Tool[Any]]("pydantic-ai")
+_PAUSES = (ApprovalRequired, CallDeferred)
 # Arguments must be a dict on their way through pydantic-ai. Other text travels under this key.
 _UNPARSED = "toolrt.unparsed"
 
@@ -41,22 +62,30 @@ class ProgressEvent(CustomEvent, name="toolrt.progress"):
     total: float | None
 
 
+@dataclass(kw_only=True)
+class _Offered(ToolsetTool[Any]):
+    name: str  # The session's name for it. An adopted tool's `prepare` may show another.
+    original: Tool[Any] | None = None
+
+
 class SessionToolset(AbstractToolset[Any]):
     """The tools that a session offers at each step. It does not open or close the session.
 
-    Before each request to the model, it moves `session.take_updates()` into the history. If the
-    run fails or is cancelled, every result that it was given goes back there, unless the session
-    is a runtime.
+    Before each request to the model, it moves the session's updates into the history.
+
+    Args:
+        session: An open session, or a runtime.
+        only: The tools to offer, or their names. By default, all.
+        id: Tells this toolset from an agent's others.
     """
 
-    def __init__(self, session: Session[Any], *, id: str | None = None) -> None:
+    def __init__(self, session: Session[Any], *, only: Only = None, id: str | None = None) -> None:
         self._session = session
-        self._mirror = Mirror(session, _define)
+        self._mirror = Mirror(session, _convert, only)
         self._id = id
         # Each run has a copy of the toolset, in which these are its own.
-        self._received = Received(session)
-        self._step = Received(session)
-        self._turn: Turn | None = None
+        self._run = Run()
+        self._queue: Any = None  # Of the messages that wait to enter the history.
         self._host_error: BaseException | None = None  # What was being handled as the run began.
 
     @property
@@ -64,35 +93,47 @@ class SessionToolset(AbstractToolset[Any]):
         return self._id
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
-        own = copy(self)
-        own._received = Received(self._session)
-        return own
+        return copy(self)
 
     async def __aenter__(self) -> Self:
-        self._host_error = sys.exception()
+        self._run, self._queue, self._host_error = Run(), None, sys.exception()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        # An agent passes None here, however its run has ended.
-        if sys.exception() is not self._host_error:
-            self._received.put_back()
+        if self._queue is None:  # It was `async with agent`, or the run never took a step.
+            return
+        # An agent passes None here, however its run has ended. The only sign that the host has
+        # left `iter` or a stream early is that the queue is still open.
+        if sys.exception() is self._host_error and self._queue._closed:
+            self._run.commit()
+        self._run.end()
 
     async def for_run_step(self, ctx: RunContext[Any]) -> Self:
-        self._step, self._turn = Received(self._session, self._received), Turn()
-        if ctx.pending_messages is not None:
-            ctx.enqueue(*map(update_part, self._received.take_updates(Messages(ctx.messages))))
+        self._run.turns.clear()
+        self._queue = ctx.pending_messages
+        if self._queue is not None:
+            news = take_news(self._session, Messages(ctx.messages), self._run)
+            ctx.enqueue(*map(update_part, news))
         return self
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        return {
-            definition.name: ToolsetTool(
-                toolset=self,
-                tool_def=definition,
-                max_retries=ctx.max_retries,
-                args_validator=_UNCHECKED,
-            )
-            for definition in self._mirror.tools()
-        }
+        tools: dict[str, ToolsetTool[Any]] = {}
+        for each in self._mirror.tools():
+            if isinstance(each, ToolDefinition):
+                original, prepared = None, [(each, ctx.max_retries)]
+            else:  # Its own toolset applies its `prepare` and `max_retries`.
+                original, own = each, await FunctionToolset([each]).get_tools(ctx)
+                prepared = [(tool.tool_def, tool.max_retries) for tool in own.values()]
+            for definition, max_retries in prepared:
+                tools[definition.name] = _Offered(
+                    toolset=self,
+                    tool_def=definition,
+                    max_retries=max_retries,
+                    args_validator=_UNCHECKED,
+                    name=each.name,
+                    original=original,
+                )
+        return tools
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -102,18 +143,39 @@ class SessionToolset(AbstractToolset[Any]):
                 ProgressEvent(message=event.message, done=event.done, total=event.total)
             )
 
-        arguments = tool_args.get(_UNPARSED, tool_args)
-        call_id, approved = ctx.tool_call_id, ctx.tool_call_approved or None
-        call = ToolCall(name, arguments, call_id, was_cut_off(call_id, ctx.messages), approved)
-        handle = self._session.submit(call, turn=self._turn)
-        result = await self._step.reply(handle, report, Messages(ctx.messages).last_response())
-        if not result.is_error:
-            return content_of(result)
-        if isinstance(result.exception, ModelRetry | ToolFailed | ApprovalRequired | CallDeferred):
-            raise result.exception
+        assert isinstance(tool, _Offered)
+        arguments, cut_off = tool_args.get(_UNPARSED, tool_args), False
+        response = Messages(ctx.messages).last_response()
+        if response is not None and (part := part_of(ctx.tool_call_id, response)):
+            cut_off = not is_finished(part, response)
+            # Decoding hides a repeated key, and rounds a long number.
+            if isinstance(part.args, str) and _UNCHECKED.validate_json(part.args) == tool_args:
+                arguments = part.args
+        approved = ctx.tool_call_approved or None
+        call = ToolCall(tool.name, arguments, ctx.tool_call_id, cut_off, approved)
+        with _PYDANTIC_AI.calling(ctx):
+            handle = self._session.submit(call, turn=self._run.turns[self._session])
+        result = await reply_of(handle, report)
+
+        error = error_of(result)
         if result.status is Status.NEEDS_APPROVAL:
+            if tool.original is not None and tool.original.args_validator is not None:
+                await _validated(tool.original, tool_args, ctx)  # Nobody is asked in vain.
             raise ApprovalRequired
-        raise (ModelRetry if result.status is Status.INVALID else ToolFailed)(text_of(result))
+        if isinstance(error, _PAUSES):
+            raise error
+        self._run.give(self._session, result, name_of(response))
+        if result.is_error:
+            _fail(result, error, is_adopted=tool.original is not None)
+        if tool.original is not None and (output := output_of(result)) is not None:
+            return output.value
+        return content_of(result)
+
+
+def _fail(result: ToolResult, error: Exception | None, is_adopted: bool) -> NoReturn:
+    if error is not None and (is_adopted or isinstance(error, ModelRetry | ToolFailed)):
+        raise error
+    raise (ModelRetry if result.status is Status.INVALID else ToolFailed)(text_of(result))
 
 
 class _Unchecked:
@@ -133,11 +195,90 @@ class _Unchecked:
 _UNCHECKED = _Unchecked()
 
 
-def _define(declared: Declared) -> ToolDefinition:
+def _convert(declared: Declared) -> ToolDefinition | Tool[Any]:
     tool, name, schema = declared
-    return ToolDefinition(
-        name=name,
-        description=tool.description or None,
-        parameters_json_schema=schema,
-        sequential=tool.sequential,
+    if (original := _PYDANTIC_AI.original(tool)) is None:
+        return ToolDefinition(
+            name=name,
+            description=tool.description or None,
+            parameters_json_schema=schema,
+            sequential=tool.sequential,
+        )
+    shown = copy(original)
+    shown.name, shown.description = name, tool.description or None
+    shown.function_schema = replace(original.function_schema, json_schema=tool.json_schema)
+    shown.sequential, shown.requires_approval = tool.sequential, False  # The runtime asks.
+    return shown
+
+
+def run_context() -> RunContext[Any]:
+    """Give pydantic-ai's own context of the call, from inside a tool's body."""
+    return _PYDANTIC_AI.run_context()
+
+
+def adopt(
+    existing: Tool[Any] | Callable[..., Any], /, **options: Unpack[ToolOptions[dict[str, Any]]]
+) -> toolrt.Tool:
+    """Make a toolrt tool of a pydantic-ai `Tool`, or of a function written to be one.
+
+    Args:
+        existing: Through `SessionToolset` it behaves as it did. It runs anywhere else too, unless
+            it takes a `RunContext` or has `prepare` or `args_validator`.
+        options: Those of `toolrt.tool`.
+    """
+    if isinstance(existing, toolrt.Tool) or not (isinstance(existing, Tool) or callable(existing)):
+        raise TypeError(f"adopt takes a pydantic-ai Tool or a function, not {existing!r}.")
+    original = existing if isinstance(existing, Tool) else Tool(existing)
+    # It applies the tool's own timeout. It would also write its defaults on the tool.
+    toolset = FunctionToolset([copy(original)], max_retries=0)
+
+    async def execute(args: dict[str, Any], call: toolrt.RunContext[Any]) -> object:
+        ctx: Any = _PYDANTIC_AI.context()
+        is_bridged = ctx is not None and ctx.tool_call_id == call.call_id
+        if original.prepare is not None and not is_bridged:  # It may have hidden the tool.
+            raise _PYDANTIC_AI.only_through_bridge()
+        if original.takes_ctx or original.args_validator is not None:
+            ctx = run_context()
+        try:
+            arguments = await _validated(original, args, ctx)
+            tool = toolset.tool_for_tool_def(original.tool_def, ctx=ctx)
+            value = await toolset.call_tool(original.name, arguments, ctx, tool)
+        except ValidationError as error:
+            raise invalid(error) from error
+        except (ModelRetry, ToolFailed) as error:
+            raise Failure(error.message, error) from error
+        except _PAUSES as pause:
+            raise Failure(f"{call.name} has to wait for a person or the host.", pause) from pause
+        returned = value.return_value if isinstance(value, ToolReturn) else value
+        if is_bridged:
+            return Output(as_text(returned), value)
+        if isinstance(value, ToolReturn) and (extra := value.content):
+            returned = [returned, *([extra] if isinstance(extra, str) else extra)]
+        return _with_media(returned)
+
+    return _PYDANTIC_AI.adopt(
+        original,
+        execute,
+        original.function_schema.json_schema,
+        options,
+        name=original.name,
+        description=original.description or "",
+        sequential=original.sequential,
+        needs_approval=original.requires_approval,
     )
+
+
+async def _validated(original: Tool[Any], args: dict[str, Any], ctx: Any) -> dict[str, Any]:
+    schema = original.function_schema
+    context = ctx and ctx.validation_context
+    arguments: dict[str, Any] = schema.validator.validate_json(to_json(args), context=context)
+    check = schema.adapt_args_validator(original.args_validator)
+    if check is not None and inspect.isawaitable(verdict := check(ctx, **arguments)):
+        await verdict
+    return arguments
+
+
+def _with_media(value: object) -> object:
+    if isinstance(value, list):
+        return [_with_media(item) for item in value]
+    return media(value.data, value.media_type) if isinstance(value, BinaryContent) else value

@@ -46,14 +46,15 @@ class ScriptedChat(BaseChatModel):
 
 
 class LangChain(Host):
-    def __init__(self, session, is_serial=False, **options):
+    def __init__(self, session, is_serial=False, only=None, **options):
         super().__init__(session, is_serial)
-        self.metadata, self.thread = {}, THREAD
+        self.metadata, self.thread, self.only = {}, THREAD, only
+        self.saver = InMemorySaver()
         self.graph = self.build(ScriptedChat(host=self), **options)
 
     def build(self, model, **options):
-        middleware = [SessionMiddleware(self.session)]
-        return create_agent(model, middleware=middleware, checkpointer=InMemorySaver(), **options)
+        middleware = [SessionMiddleware(self.session, only=self.only)]
+        return create_agent(model, middleware=middleware, checkpointer=self.saver, **options)
 
     async def run(self, input=HELLO):
         return await self.graph.ainvoke(
@@ -79,7 +80,7 @@ class LangGraph(LangChain):
     """A graph built by hand, whose one `ToolNode` runs all the calls of a turn."""
 
     def build(self, model):
-        tools = session_tools(self.session)
+        tools = session_tools(self.session, only=self.only)
 
         async def think(state):
             return {"messages": [await model.bind_tools(tools).ainvoke(state["messages"])]}
@@ -94,4 +95,4 @@ class LangGraph(LangChain):
         graph = StateGraph(MessagesState).add_node(think).add_node("tools", node)
         graph.add_edge(START, "think").add_edge("tools", "think")
         graph.add_conditional_edges("think", tools_condition)
-        return graph.compile(checkpointer=InMemorySaver())
+        return graph.compile(checkpointer=self.saver)

@@ -8,12 +8,14 @@ from toolrt.bridges.pydantic_ai import SessionToolset
 
 
 class PydanticAI(Host):
-    def __init__(self, session, wrap=lambda toolset: toolset, is_serial=False, **options):
+    def __init__(
+        self, session, wrap=lambda toolset: toolset, is_serial=False, only=None, **options
+    ):
         super().__init__(session, is_serial)
         self.finish_reason = None
         self.agent = Agent(
             FunctionModel(self._answer, stream_function=self._stream),
-            toolsets=[wrap(SessionToolset(session))],
+            toolsets=[wrap(SessionToolset(session, only=only))],
             output_type=[str, DeferredToolRequests],
             **options,
         )
