@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
 from toolrt import tool
-from toolrt._arguments import InvalidArguments, as_text, identity
+from toolrt._arguments import InvalidArguments, as_text, fingerprint, identity
 
 
 class Leaf(TypedDict):
@@ -78,7 +78,7 @@ def check(arguments):
         except InvalidArguments as error:
             faults = error.faults
         else:
-            plan.fingerprint(args)
+            fingerprint(args)
             written = json.dumps(to_jsonable_python(args), allow_nan=False)
             with suppress(RecursionError):  # The judge cannot go 200 levels deep.
                 judge.validate(json.loads(written))

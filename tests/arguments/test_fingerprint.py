@@ -21,7 +21,7 @@ from pydantic import AnyUrl, BaseModel, Field, PlainSerializer, SecretBytes, Sec
 from tests.arguments.helpers import send, typed_field
 from toolrt import Runtime, ToolCall
 from toolrt._arguments import as_text
-from toolrt._arguments.fingerprint import fingerprint
+from toolrt._arguments.duplicates import fingerprint
 
 
 class Hidden(BaseModel, extra="allow"):
@@ -87,7 +87,7 @@ async def test_equal_arguments_are_duplicates(annotation, value, equal, differen
 
 def fingerprints():
     plans = [(typed_field(annotation)._plan, value) for annotation, value, *_ in CASES]
-    return [plan.fingerprint(plan.validate(as_text({"x": value}, 9999))) for plan, value in plans]
+    return [fingerprint(plan.validate(as_text({"x": value}, 9999))) for plan, value in plans]
 
 
 def test_another_process_agrees():

@@ -15,7 +15,6 @@ from typing_extensions import TypedDict
 
 from tests.arguments.helpers import send
 from toolrt import Image, tool
-from toolrt._define.pydantic_types import output_schema
 
 
 class Order(BaseModel, extra="forbid"):
@@ -78,13 +77,13 @@ ORDER = Order(order_id="A", parts=[Order(order_id="B")])
 )
 async def test_a_result_meets_its_schema(annotation, value):
     subject = returning(annotation, value)
-    schema = output_schema(subject.__wrapped__)
+    schema = subject.output_schema
     assert schema["type"] == "object"
     jsonschema.validate(json.loads((await send(subject, None)).content), schema)
 
 
 def test_it_describes_what_is_written_not_what_is_read():
-    schema = output_schema(returning(Order).__wrapped__)
+    schema = returning(Order).output_schema
     assert list(schema["properties"]) == ["orderId", "total", "parts", "size"]
     assert schema["properties"]["total"]["type"] == "string"
 
@@ -98,4 +97,37 @@ def test_it_describes_what_is_written_not_what_is_read():
     ids=str,
 )  # fmt: skip
 def test_there_is_none_for_anything_else(annotation):
-    assert output_schema(returning(annotation).__wrapped__) is None
+    assert returning(annotation).output_schema is None
+
+
+def test_it_follows_the_body_through_methods_and_copies():
+    class Shop:
+        @tool
+        def find(self) -> Entry: ...
+
+    async def execute(args, ctx) -> Order: ...
+
+    find = Shop().find
+    assert find.replace(name="other").output_schema["title"] == "Entry"
+    assert find.replace(execute=execute).output_schema["title"] == "Order"
+    assert find.replace(execute=lambda args, ctx: "text").output_schema is None
+    assert tool(name="t", execute=execute).output_schema["title"] == "Order"
+
+
+@pytest.mark.parametrize("given", [None, {"type": "object", "required": ["id"]}])
+def test_one_that_is_given_wins_and_is_kept(given):
+    subject = returning(Order).replace(output_schema=given)
+    assert subject.output_schema == given
+    assert subject.replace(execute=lambda args, ctx: {}).output_schema == given
+
+
+def test_a_reader_cannot_change_it():
+    for subject in returning(Order), returning(str).replace(output_schema={"required": ["id"]}):
+        subject.output_schema["required"].clear()
+        assert subject.output_schema["required"]
+
+
+@pytest.mark.parametrize("wrong", [Order, "object", {"default": object()}])
+def test_a_wrong_one_fails_at_once(wrong):
+    with pytest.raises((TypeError, ValueError), match=r"Tool 'give'.*JSON"):
+        returning(Order).replace(output_schema=wrong)

@@ -6,11 +6,18 @@ In reading order:
 - `shape` says what a JSON Schema allows at each place, and `repair` mends slips by that.
 - `raw` validates against a JSON Schema.
 - `typed` validates against Python types, and `shortcuts` does so sooner for clean arguments.
-- `fingerprint` tells whether two calls have equal arguments.
+- `duplicates` tells whether two calls have equal arguments, and reads `confirm_duplicate`.
 """
 
-from toolrt._arguments.confirmation import CONFIRM, split_confirmation, with_confirmation
-from toolrt._arguments.fingerprint import DIGEST_LENGTH, digest, fingerprint, identity
+from toolrt._arguments.duplicates import (
+    CONFIRM,
+    DIGEST_LENGTH,
+    digest,
+    fingerprint,
+    identity,
+    split_confirmation,
+    with_confirmation,
+)
 from toolrt._arguments.parse import InvalidArguments, as_text, parse_object
 
 __all__ = [

@@ -17,11 +17,10 @@ from typing import (
 )
 
 from toolrt._define.callables import is_async, signature_of, underlying
-from toolrt._define.docstring import read_docstring
 from toolrt._define.options import ToolOptions, checked
 from toolrt._define.parameters import Parameters
 from toolrt._define.plan import Body, require_body
-from toolrt._define.signature import Convention, read_signature
+from toolrt._define.signature import Convention, read_docstring, read_signature
 from toolrt._define.tool import Tool, defining
 
 __all__ = ["FunctionTool", "from_function"]
@@ -140,7 +139,7 @@ def _body_of(function: Callable[..., Any], convention: Convention) -> Body:
         return await invoke(args, ctx)
 
     awaits = is_async(function)
-    return Body(execute if awaits else invoke, invoke, awaits, bool(convention.contexts))
+    return Body(execute if awaits else invoke, invoke, awaits, bool(convention.contexts), function)
 
 
 def _docstring(function: Any) -> str | None:

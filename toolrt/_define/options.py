@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, Self, TypeAlias, get_args
 from typing_extensions import TypedDict, TypeVar
 
 from toolrt._define.callables import is_async, is_generator, require_arguments
+from toolrt._define.parameters import plain_schema
 
 Args = TypeVar("Args", default=Any)
 UserData = TypeVar("UserData", default=Any)
@@ -87,6 +88,7 @@ class ToolOptions(TypedDict, Generic[Args, UserData], total=False):
     description: str
     title: str | None
     metadata: Mapping[str, Any]
+    output_schema: Mapping[str, Any] | None
     read_only: bool
     idempotent: bool
     flags: ToolFlag
@@ -159,6 +161,9 @@ def _check(option: str, value: Any) -> Any:
         case "metadata":
             require((Mapping,), lambda: True, "a mapping")
             return MappingProxyType(dict(value))
+        case "output_schema":
+            require((Mapping, type(None)), lambda: True, "a JSON Schema as a dict, or None")
+            return None if value is None else plain_schema(value)
         case "flags":
             require(
                 (int,), lambda: 0 <= value <= sum(ToolFlag), "a combination of ToolFlag members"
@@ -198,7 +203,8 @@ def _check(option: str, value: Any) -> Any:
             require((bool,), lambda: True, "True, False or a function of the userdata")
             return None if value else _never
         case _:
-            raise TypeError(f"there is no option {option!r}. Choose from {', '.join(DEFAULTS)}")
+            known = ", ".join(ToolOptions.__annotations__)
+            raise TypeError(f"there is no option {option!r}. Choose from {known}")
     return value
 
 

@@ -18,12 +18,13 @@ class Body:
     invoke: Callable[[Any, Any], Any]
     is_async: bool
     wants_context: bool
+    function: Callable[..., Any]  # As the user wrote it.
 
     @classmethod
     def of_execute(cls, execute: Callable[[Any, Any], Any]) -> Self:
         require_body(execute)
         require_arguments("execute", execute, "args", "ctx")
-        return cls(execute, execute, is_async(execute), wants_context=True)
+        return cls(execute, execute, is_async(execute), wants_context=True, function=execute)
 
 
 def require_body(function: Any) -> None:

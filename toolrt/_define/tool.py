@@ -18,7 +18,12 @@ from toolrt._define.options import (
     ToolOptions,
     checked,
 )
-from toolrt._define.parameters import Parameters, compile_parameters, copy_schema
+from toolrt._define.parameters import (
+    Parameters,
+    compile_parameters,
+    copy_schema,
+    derive_output_schema,
+)
 from toolrt._define.plan import Body, Plan
 from toolrt._results.result import Status
 
@@ -77,7 +82,16 @@ class Tool(Generic[Args, UserData, Result]):
         execute: The body as `execute(args, ctx)`, even if it was a decorated function.
     """
 
-    __slots__ = (*DEFAULTS, "execute", "_parameters", "_body", "_plan", "__weakref__")
+    __slots__ = (
+        *DEFAULTS,
+        "execute",
+        "_output_schema",
+        "_derived_schema",
+        "_parameters",
+        "_body",
+        "_plan",
+        "__weakref__",
+    )
 
     name: str
     description: str
@@ -101,14 +115,17 @@ class Tool(Generic[Args, UserData, Result]):
     needs_approval: bool | Callable[[Args], bool]
     enabled: Callable[[UserData], bool] | None
     execute: "Callable[[Args, RunContext[UserData]], Any]"
+    _output_schema: dict[str, Any] | None  # Unset unless it was given.
+    _derived_schema: dict[str, Any] | None  # Unset until it is needed.
     _parameters: Parameters
     _body: Body
     _plan: Plan
 
     def __init__(self, options: Mapping[str, Any], parameters: Parameters, body: Body) -> None:
-        self._set(
-            **{**DEFAULTS, **options}, execute=body.execute, _parameters=parameters, _body=body
-        )
+        options = {**DEFAULTS, **options}
+        if "output_schema" in options:
+            self._set(_output_schema=options.pop("output_schema"))
+        self._set(**options, execute=body.execute, _parameters=parameters, _body=body)
         if self.on_duplicate == "confirm" and any(
             CONFIRM in shape.declared | shape.required for shape in parameters.outline.root
         ):
@@ -126,6 +143,21 @@ class Tool(Generic[Args, UserData, Result]):
         schema = {**self._parameters.schema, "type": "object"}
         return copy_schema(with_confirmation(schema) if self.on_duplicate == "confirm" else schema)
 
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema of an `ok` result, or None. Each read gives a copy of its own.
+
+        Unless it was given as an option, it comes from a return annotation that describes an
+        object. Results are not checked against it.
+        """
+        if hasattr(self, "_output_schema"):
+            schema = self._output_schema
+        else:
+            if not hasattr(self, "_derived_schema"):
+                self._set(_derived_schema=derive_output_schema(self._body.function))
+            schema = self._derived_schema
+        return None if schema is None else copy_schema(schema)
+
     def replace(
         self,
         *,
@@ -142,7 +174,10 @@ class Tool(Generic[Args, UserData, Result]):
             )
 
     def _options(self) -> dict[str, Any]:
-        return {option: getattr(self, option) for option in DEFAULTS}
+        options = {option: getattr(self, option) for option in DEFAULTS}
+        if hasattr(self, "_output_schema"):
+            options["output_schema"] = self._output_schema
+        return options
 
     def _set(self, **attributes: object) -> None:
         for name, value in attributes.items():

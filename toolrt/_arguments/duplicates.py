@@ -1,9 +1,10 @@
-"""Short strings that are equal when arguments are, in this process and in any other.
+"""What duplicate policies need from arguments: whether two are equal, and whether one confirms.
 
+A fingerprint is a short string that is equal when arguments are, in this process and in any other.
 Serialising would not do: it masks secrets, drops excluded fields and runs the user's own
 serialisers, so different arguments could look alike. This reads the values themselves.
 
-The digests are stored in Redis keys, so the spelling of a value must never change.
+Fingerprints are stored, so the spelling of a value must never change.
 """
 
 import dataclasses
@@ -19,16 +20,19 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
-from toolrt._arguments.parse import InvalidArguments, parse_object
-
-__all__ = ["DIGEST_LENGTH", "digest", "fingerprint", "identity"]
+from toolrt._arguments.parse import InvalidArguments, fault, parse_object, refuse_rounding
+from toolrt._arguments.repair import decode
+from toolrt._arguments.shape import Schema
 
 DIGEST_LENGTH = 32
 
 _HASH = hashlib.blake2b(digest_size=DIGEST_LENGTH // 2)  # Quicker to copy than to set up.
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+CONFIRM = "confirm_duplicate"
 
 
 def digest(text: str) -> str:
@@ -109,3 +113,32 @@ def _contents(value: Any) -> object:
     if isinstance(state, str):
         return state
     return [list(part) if isinstance(part, Iterator) else part for part in state]
+
+
+def with_confirmation(schema: Schema) -> Schema:
+    """Give the schema that the model sees for a `confirm` tool."""
+    added = {
+        "type": "boolean",
+        "description": (
+            "Leave this out at first. Set it to true only after being told that a call like "
+            "this is already running, and only if another is really wanted."
+        ),
+    }
+    return {**schema, "properties": {**schema.get("properties", {}), CONFIRM: added}}
+
+
+def split_confirmation(text: str, *, has_decimals: bool = False) -> tuple[str, bool]:
+    """Give the arguments without the confirmation, and whether it was true."""
+    # An escape is the only other way to spell the key.
+    if CONFIRM not in text and "\\u00" not in text:
+        return text, False
+    data, text = parse_object(text)
+    if CONFIRM not in data:
+        return text, False
+    if has_decimals:  # The digits would be gone from the text that is written below.
+        refuse_rounding(text)
+    sent = data.pop(CONFIRM)
+    answer = decode(sent) if type(sent) is str else sent
+    if answer is not None and type(answer) is not bool:
+        raise InvalidArguments(fault([CONFIRM], "Input should be true or false"))
+    return to_json(data).decode(), answer is True
