@@ -47,7 +47,9 @@ class Admission:
                 return outcomes.say(call, Status.DENIED, "denied")
             if tool.needs_approval and not approved and _asks_for_approval(tool, call.args):
                 return outcomes.say(call, Status.NEEDS_APPROVAL, "needs_approval")
-            in_order = call.turn is not None and call.session.catalog.has_sequential
+            in_order = call.turn is not None and (
+                call.session.catalog.has_sequential or call.turn._ordered
+            )
             if plan.has_rules or in_order or self._all_have_rules:
                 call.rules = self._rules(call, confirmed, in_order)
         except InvalidArguments as error:
@@ -59,8 +61,10 @@ class Admission:
             return outcomes.raised(call, error)
         return None
 
-    def needs_approval(self, session: SessionState, name: str, arguments: Arguments) -> bool:
-        tool = session.catalog.find(name, session.userdata)
+    def needs_approval(
+        self, session: SessionState, name: str | AnyTool, arguments: Arguments
+    ) -> bool:
+        tool = session.catalog.find(name, session.userdata) if isinstance(name, str) else name
         if tool is None or not tool.needs_approval:
             return False
         try:

@@ -21,6 +21,7 @@ from toolrt._define.tool import AnyTool
 from toolrt._events import Subscription
 from toolrt._names import portable_name
 from toolrt._results.result import Status, ToolResult
+from toolrt._settings import Middleware
 from toolrt._toolsets import Catalog
 
 Arguments: TypeAlias = str | bytes | Mapping[str, Any] | None
@@ -61,11 +62,14 @@ class Turn:
     """One response of the model. Its calls keep to `sequential`, and are each other's duplicates.
 
     The calls that a provider adapter gives know their turn. For others, pass one to each `submit`.
+    Order is tracked only if the session has a `sequential` tool, so set `ordered` if such a tool
+    may come through `submit(tool=)`.
     """
 
-    __slots__ = ("_began", "_latest")
+    __slots__ = ("_began", "_latest", "_ordered")
 
-    def __init__(self) -> None:
+    def __init__(self, *, ordered: bool = False) -> None:
+        self._ordered = ordered
         # Written by the scheduler.
         self._began: tuple[int, float] | None = None  # Its first call's number and time.
         self._latest: dict[Key, Call] = {}  # The last call admitted under each key, ended or not.
@@ -281,7 +285,7 @@ class Call:
 
     __slots__ = (  # noqa: RUF023
         "number", "id", "name", "session", "arrived", "turn", "context", "parent", "parent_id",
-        "tool", "text", "args", "rules",
+        "tool", "text", "args", "rules", "middleware",
         "state", "cancellable", "stop",
         "task", "returned",
         "uncut_size",
@@ -304,6 +308,7 @@ class Call:
         turn: Turn | None,
         context: Context,
         maker: Call | None,
+        middleware: tuple[Middleware, ...] = (),
     ) -> None:
         # Fixed at admission.
         self.number = number = next_number()
@@ -320,6 +325,7 @@ class Call:
             if maker.session.conversation is session.conversation:
                 self.parent_id = maker.id
         self.rules: Rules | None = None
+        self.middleware = middleware  # Its own, inside the runtime's.
 
         # Written by the scheduler.
         self.state = NEW
@@ -381,6 +387,7 @@ class Call:
     def let_go(self) -> None:
         """Drop what refers back to the call, so that freeing it needs no garbage collection."""
         self.context = self.parent = self.turn = None
+        self.middleware = ()
 
 
 def weigh(result: ToolResult) -> int:

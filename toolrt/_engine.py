@@ -47,7 +47,7 @@ from toolrt._run.context import CallContext
 from toolrt._run.runner import Runner
 from toolrt._schedule.policy import Verdict
 from toolrt._schedule.scheduler import OUT_OF_LINE, START, STOP, WITHDRAWN, Refusal, Scheduler
-from toolrt._settings import Settings
+from toolrt._settings import Middleware, Settings
 from toolrt._tasks import Tasks
 
 if TYPE_CHECKING:
@@ -138,6 +138,8 @@ class Engine:
         call_id: str | None,
         turn: Turn | None,
         may_be_eager: bool,
+        tool: AnyTool | None = None,
+        middleware: tuple[Middleware, ...] = (),
     ) -> Call:
         """Give the call that answers a request, with the caller counted as a reader of its reply.
 
@@ -157,12 +159,13 @@ class Engine:
         if type(name) is not str or (call_id and type(call_id) is not str):
             name, call_id = str(name), call_id and str(call_id)
 
-        tool = session.catalog.by_name.get(name)
-        if tool is None or tool.enabled is not None:
-            tool = session.catalog.find(name, session.userdata)
+        if tool is None:
+            tool = session.catalog.by_name.get(name)
+            if tool is None or tool.enabled is not None:
+                tool = session.catalog.find(name, session.userdata)
         name = name if tool is None else tool.name
         parent = tasks.current.get()
-        call = Call(call_id, name, session, tasks.now(), turn, copy_context(), parent)
+        call = Call(call_id, name, session, tasks.now(), turn, copy_context(), parent, middleware)
         if turn is not None:
             self.scheduler.open_turn(call)
         # A redelivery is answered even if its tool has been removed since.

@@ -20,6 +20,7 @@ from toolrt._lifetime import Sessions, awaited_calls
 from toolrt._reports import CallSnapshot, snapshot_fields
 from toolrt._results.result import Status, ToolResult
 from toolrt._run.shortcuts import queue_behind, tick
+from toolrt._settings import Middleware
 from toolrt._toolsets import Catalog, Toolset
 
 UserData = TypeVar("UserData", default=Any)
@@ -111,19 +112,28 @@ class Session(Generic[UserData]):
         *,
         call_id: str | None = None,
         turn: Turn | None = None,
+        tool: Tool[Any, UserData, Any] | None = None,
+        middleware: Iterable[Middleware] = (),
     ) -> CallHandle:
         """Admit a call, and give its handle before its body starts.
 
         The calls of one turn keep to `sequential` and are each other's duplicates, as if they were
         one `call_all`, even if one ends before the next arrives. Those from a provider adapter
         know their turn. For others, pass the same `Turn()` with each.
+
+        `tool` takes the call whether or not the session offers it. `middleware` wraps this one
+        body, inside the runtime's.
         """
         engine = self._engine
-        call = engine.submit(self._state, name, arguments, call_id, turn, False)
+        call = engine.submit(
+            self._state, name, arguments, call_id, turn, False, tool, tuple(middleware)
+        )
         engine.inbox.remove_reader(call)
         return CallHandle(call, engine)
 
-    def needs_approval(self, name: str, arguments: Arguments = None) -> bool:
+    def needs_approval(
+        self, name: str | Tool[Any, UserData, Any], arguments: Arguments = None
+    ) -> bool:
         """Whether such a call would end as `needs_approval`. It runs and emits nothing."""
         return self._engine.admission.needs_approval(self._state, name, arguments)
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from tests.probe import CANCELLABLE, Probe, settle, statuses
-from toolrt import CallFinished, CallProgress, RunContext, ToolCall, ToolError, tool
+from toolrt import CallFinished, CallProgress, RunContext, ToolCall, ToolError, Turn, tool
 from toolrt import _events as events
 
 
@@ -300,3 +300,37 @@ async def test_middleware_does_not_send_an_async_body_to_a_thread(start, monkeyp
     probe.finish(1)
     rt = await start(probe.tool, middleware=[passing])
     assert (await rt.call("job", {"n": 1})).content == "done 1"
+
+
+async def test_a_calls_own_middleware_runs_inside_the_runtimes(start):
+    def labelling(label):
+        async def layer(ctx, args, run):
+            return f"{label}({await run(args)})"
+
+        return layer
+
+    runtime = await start(tool(lambda: "body", name="work"), middleware=[labelling("outer")])
+    handle = runtime.submit("work", middleware=[labelling("own")])
+    assert (await handle.reply()).content == "outer(own(body))"
+    assert (await runtime.call("work")).content == "outer(body)"
+
+
+async def test_a_tool_that_the_session_lacks_keeps_its_policies(start):
+    log = []
+
+    async def work(ctx: RunContext):
+        log.append(ctx.call_id)
+        await asyncio.sleep(0)
+        log.append(ctx.call_id)
+
+    own = tool(work, name="own", sequential=True, on_duplicate="reject")
+    runtime, turn = await start(tool(work)), Turn(ordered=True)
+    handles = [
+        runtime.submit("work", call_id="a", turn=turn),
+        runtime.submit("own", call_id="b", turn=turn, tool=own),
+        runtime.submit("own", call_id="c", turn=turn, tool=own),
+    ]
+    assert [(await handle.reply()).status for handle in handles] == ["ok", "ok", "rejected"]
+    assert log == ["a", "a", "b", "b"]
+    assert (await runtime.call("own")).status == "unknown_tool"
+    assert runtime.needs_approval(own.replace(needs_approval=True))

@@ -136,7 +136,7 @@ class Runner:
             scope = self._enter_scope(call) if plan.cancellable else None
             try:
                 engine.begin(call)
-                if self._middleware:
+                if self._middleware or call.middleware:
                     output = await self._through_middleware(call, CallContext(call, engine))
                 elif plan.is_async:
                     ctx = CallContext(call, engine) if plan.wants_context else None
@@ -183,7 +183,7 @@ class Runner:
             return output
 
         run: Callable[[Any], Awaitable[Any]] = innermost
-        for layer in reversed(self._middleware):
+        for layer in reversed(self._middleware + call.middleware):
             run = partial(_enter, layer, ctx, run)
         return run(call.args)
 
