@@ -5,9 +5,8 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from livekit.agents import RunContext, function_tool
-from livekit.agents.llm import FunctionCall, ToolFlag
+from livekit.agents.llm import FunctionCall, ToolFlag, utils
 from livekit.agents.voice.tool_executor import _ToolExecutor
-from pydantic_core import from_json
 
 from benchmarks.peers import Driver
 from benchmarks.work import NAME
@@ -16,7 +15,8 @@ _SPEECH = SimpleNamespace(id="speech", interrupted=False, num_steps=1, allow_int
 
 
 class _Session:
-    _global_run_state = None
+    _global_run_state = llm = None
+    current_agent = SimpleNamespace(llm=None)
 
     def _tool_execution_updated(self, event):
         pass
@@ -28,7 +28,7 @@ def _dispatcher(tool, executor):
     async def dispatch(arguments, call_id):
         call = FunctionCall(id=call_id, call_id=call_id, name=NAME, arguments=arguments)
         context = RunContext(session=session, speech_handle=_SPEECH, function_call=call)
-        raw = from_json(arguments)
+        raw = utils.parse_function_arguments(arguments)
         content = await executor.execute(tool=tool, run_ctx=context, raw_arguments=raw)
         if has_policy:  # It forgets a call only after replying, so the next would be a duplicate.
             await asyncio.sleep(0)

@@ -127,3 +127,24 @@ async def test_a_response_is_one_turn_although_its_calls_come_one_by_one(
     assert book.calls == ["a", "c"]
     assert "(id a)" in model.outputs["b"]
     assert "(id c)" in model.outputs["d"]
+
+
+class CutOffServer(RealtimeServer):
+    async def _send(self, type, **fields):
+        if fields.get("item", {}).get("id") == "item_b":
+            fields["item"] |= {"arguments": "", "status": "incomplete"}
+        await super()._send(type, **fields)
+
+
+async def test_livekit_runs_no_call_that_was_cut_off_before_its_arguments(start, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    book = Gate(is_open=True)
+    runtime = await start(book.tool)
+    model = CutOffServer(runtime, "ab")
+    async with (
+        asyncio.timeout(10),
+        serve(model.handle, "127.0.0.1", 0) as server,
+        livekit(runtime, f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"),
+    ):
+        await model.answered.wait()
+    assert book.calls == ["a"]

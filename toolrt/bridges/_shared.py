@@ -56,7 +56,7 @@ class Mirror(Generic[Native]):
         """Give the tools on offer now. Frameworks compare them by identity, so they are kept."""
         known = self._natives
         self._natives = {
-            each: known[each] if each in known else self._convert(_declare(each))
+            each: known[each] if each in known else self._convert(declare(each))
             for each in self._session.tools
             if self._only is None or portable_name(each.name) in self._only
         }
@@ -73,7 +73,7 @@ def _portable_names(only: Iterable[str | Tool]) -> frozenset[str]:
     return frozenset(map(portable_name, names))
 
 
-def _declare(offered: Tool) -> Declared:
+def declare(offered: Tool) -> Declared:
     function = openai_chat.declare([offered])[0]["function"]
     return Declared(offered, function["name"], function["parameters"])
 

@@ -5,14 +5,16 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
-from toolrt import CallHandle, Session, ToolCall, ToolResult
+from toolrt import CallHandle, Session, Tool, ToolCall, ToolResult
 
 Approver: TypeAlias = Callable[[ToolCall], Awaitable[bool]]
 
 
-async def decided(session: Session[Any], call: ToolCall, approve: Approver | None) -> ToolCall:
+async def decided(
+    session: Session[Any], call: ToolCall, approve: Approver | None, tool: Tool | None = None
+) -> ToolCall:
     """Add a person's decision to a call that needs one, if there is a way to ask."""
-    if approve is not None and session.needs_approval(call.name, call.arguments):
+    if approve is not None and session.needs_approval(tool or call.name, call.arguments):
         return replace(call, approved=await approve(call))
     return call
 

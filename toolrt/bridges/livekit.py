@@ -1,141 +1,141 @@
 """A session's tools in LiveKit Agents: `Agent(tools=[SessionToolset(session)])`."""
 
-import asyncio
-from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any
+import inspect
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, Self
 
-from toolrt import CallHandle, Session, Status, ToolCall, ToolFlag, ToolResult, Turn
+from toolrt import Session, Tool, ToolCall, _log, portable_name, tool
 from toolrt._extras import requires_extra
-from toolrt.bridges._livekit_text import as_sent, keep_repaired_text
-from toolrt.bridges._recent import Recent
-from toolrt.bridges._shared import Declared, Mirror, text_of
-from toolrt.bridges._voice import Approver, decided, results_of
-from toolrt.providers import openai_chat
+from toolrt.bridges._livekit_call import BridgedCall, voice_of
+from toolrt.bridges._livekit_hooks import add_to_agents, as_sent, had_no_text, keep_text
+from toolrt.bridges._livekit_tools import LIVEKIT, AdoptedMethod, adopt, offered
+from toolrt.bridges._shared import Declared, Mirror, Only, declare
+from toolrt.bridges._voice import Approver, decided
 
 with requires_extra("livekit"):
     from livekit.agents import Agent, RunContext, llm
-    from livekit.agents.voice import SpeechHandle
 
-__all__ = ["SessionToolset", "run_context"]
-
-_context: ContextVar[RunContext[Any]] = ContextVar("toolrt.bridges.livekit")
+__all__ = ["SessionToolset", "adopt", "run_context"]
 
 
 class SessionToolset(llm.Toolset):
     """The tools that a session offers at each moment. It does not open or close the session.
 
+    The agent's own methods that are toolrt tools run in that session too.
+
     Args:
         session: An open session, or a runtime.
         approve: Asks a person about a call that needs approval. Without it, none runs.
+        only: The tools to offer, or their names. The default is all of the session's.
         id: Tells this toolset from an agent's others.
     """
 
     def __init__(
-        self, session: Session[Any], *, approve: Approver | None = None, id: str = "toolrt"
+        self,
+        session: Session[Any],
+        *,
+        approve: Approver | None = None,
+        only: Only = None,
+        id: str = "toolrt",
     ) -> None:
         self._session = session
-        self._mirror = Mirror(session, self._convert)
+        self._mirror = Mirror(session, self._convert, only)
         self._approve = approve
-        self._turns = Recent[Turn]()  # By speech and step, which is one response of the model.
-        keep_repaired_text()
+        keep_text()
+        _check_that_methods_are_found()
         super().__init__(id=id)
 
     @property
     def tools(self) -> Sequence[llm.Tool]:
         return self._mirror.tools()
 
-    def _convert(self, declared: Declared) -> llm.Tool:
-        tool, name, schema = declared
-        cancellable = ToolFlag.CANCELLABLE in tool.flags
-        flags = llm.ToolFlag.CANCELLABLE if cancellable else llm.ToolFlag.NONE
-        if ToolFlag.IGNORE_ON_ENTER in tool.flags:
-            flags |= llm.ToolFlag.IGNORE_ON_ENTER
+    def _enables(self, method: Tool) -> bool:
+        return method.enabled is None or method.enabled(self._session.userdata)
 
-        # LiveKit finds both parameters by inspection: one by its name, one by its type.
-        async def run(raw_arguments: dict[str, Any], ctx: RunContext[Any]) -> object:
-            call = ToolCall(name, as_sent(raw_arguments), ctx.function_call.call_id)
-            return _output(await self._run(call, ctx, cancellable))
+    def _convert(self, declared: Declared, is_method: bool = False) -> llm.Tool:
+        async def run(given: dict[str, Any], ctx: RunContext[Any]) -> object:
+            arguments = as_sent(ctx, declared.name, given)
+            cut_off = bool(declared.schema.get("properties")) and had_no_text(ctx)
+            call = ToolCall(declared.name, arguments, ctx.function_call.call_id, cut_off)
+            bridged = BridgedCall(self._session, declared.tool, ctx)
+            method = declared.tool if is_method and self._enables(declared.tool) else None
+            return await bridged.run(
+                await decided(self._session, call, self._approve, method), method
+            )
 
-        raw_schema = {"name": name, "description": tool.description, "parameters": schema}
-        return llm.function_tool(run, raw_schema=raw_schema, flags=flags)
-
-    async def _run(self, call: ToolCall, ctx: RunContext[Any], cancellable: bool) -> ToolResult:
-        """Pass on each result but the final one, and give that."""
-        _context.set(ctx)  # LiveKit gives each call a task, so there is nothing to restore.
-        speech = ctx.speech_handle
-        turn = self._turns.setdefault((speech.id, speech.num_steps), Turn())
-        call = await decided(self._session, call, self._approve)
-        handle = self._session.submit(call, turn=turn)
-        # A spoken "yes" interrupts the speech that asked, and must not cancel what it approves.
-        stoppable = cancellable and not (call.approved and speech.interrupted)
-        replied = _interrupt_with(speech, handle) if stoppable else None
-        background = False
-        try:
-            async with results_of(handle) as results:
-                while not (result := await anext(results)).final:
-                    background = True
-                    _settle(replied)
-                    await ctx.update(_text(result), template="{message}")
-        except asyncio.CancelledError:
-            if not cancellable:
-                raise
-            # LiveKit would record an empty success, also for a call that has committed.
-            handle.interrupt()
-            result = await handle.result()
-            if background and result.status is Status.CANCELLED:
-                raise
-        finally:
-            _settle(replied)
-        return result
+        return offered(declared, run)
 
 
 def run_context() -> RunContext[Any]:
     """Give LiveKit's own context of the call, from inside a tool's body."""
-    try:
-        return _context.get()
-    except LookupError:
-        raise RuntimeError("run_context() works only in a tool that LiveKit called.") from None
+    return LIVEKIT.run_context()
 
 
-_watchers: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
+class _Methods(llm.Toolset):
+    """An agent's methods that are toolrt tools. They belong to the agent, not to the session."""
+
+    def __init__(self, agent: Agent, tools: list[Tool]) -> None:
+        self._agent, self._methods = agent, tools
+        self._natives: dict[tuple[SessionToolset, Tool], llm.Tool] = {}
+        super().__init__(id="toolrt methods")
+
+    @property
+    def tools(self) -> Sequence[llm.Tool]:
+        if (bridge := self._bridge()) is None:
+            return []
+        taken = {native.id for native in bridge.tools}  # The session may have been given them.
+        return [
+            self._native(bridge, method)
+            for method in self._methods
+            if portable_name(method.name) not in taken and bridge._enables(method)
+        ]
+
+    async def setup(self) -> Self:
+        if self._bridge() is None:
+            _log.error(
+                "tools are not offered, because the agent has no SessionToolset to run them in",
+                agent=self._agent.label,
+                tools=[method.name for method in self._methods],
+            )
+        return self
+
+    def _native(self, bridge: SessionToolset, method: Tool) -> llm.Tool:
+        if (bridge, method) not in self._natives:
+            self._natives[bridge, method] = bridge._convert(declare(method), is_method=True)
+        return self._natives[bridge, method]
+
+    def _bridge(self) -> SessionToolset | None:
+        voice = voice_of(self._agent)
+        own = getattr(self._agent, "tools", [])  # It has none while it is being made.
+        return next(_bridges([*own, *(voice.tools if voice else [])]), None)
 
 
-def _interrupt_with(speech: SpeechHandle, handle: CallHandle) -> asyncio.Future[None]:
-    """Stop the call if the speech is interrupted before the returned future is settled."""
-    replied: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    async def watch() -> None:
-        await speech.wait_if_not_interrupted([replied])
-        if not replied.done():
-            handle.interrupt()
-
-    watcher = asyncio.create_task(watch())
-    _watchers.add(watcher)
-    watcher.add_done_callback(_watchers.discard)
-    return replied
+def _bridges(tools: Sequence[llm.Tool | llm.Toolset]) -> Iterator[SessionToolset]:
+    for each in tools:
+        if isinstance(each, SessionToolset):
+            yield each
+        elif isinstance(each, llm.Toolset) and not isinstance(each, _Methods):
+            yield from _bridges(each.tools)
 
 
-def _settle(future: asyncio.Future[None] | None) -> None:
-    if future is not None and not future.done():
-        future.set_result(None)
+def _find_methods(agent: Agent) -> list[llm.Toolset]:
+    members = inspect.getmembers_static(type(agent), lambda m: isinstance(m, Tool | AdoptedMethod))
+    methods = [getattr(agent, name) for name, _ in members]
+    return [_Methods(agent, methods)] if methods else []
 
 
-def _output(result: ToolResult) -> object:
-    if isinstance(result.exception, llm.StopResponse | llm.ToolError):
-        raise result.exception
-    if result.is_error:
-        raise llm.ToolError(_text(result))
-    output = result.output
-    items = output if isinstance(output, tuple) else (output,)
-    if output is None or any(isinstance(item, Agent | llm.ToolResult) for item in items):
-        return output  # These steer the conversation: a handoff, or no reply.
-    return _text(result)
+@cache
+def _check_that_methods_are_found() -> None:
+    class Probe(Agent):
+        @tool
+        async def method(self) -> None: ...
+
+    if not any(isinstance(each, _Methods) for each in Probe(instructions="").tools):
+        raise RuntimeError(
+            "toolrt could not add itself to LiveKit's search for an agent's methods. "
+            "This version of LiveKit may be too new for the bridge."
+        )
 
 
-def _text(result: ToolResult) -> str:
-    if not result.parts:
-        return text_of(result)
-    # An output holds only text, so say what was left out.
-    alone = ToolResult(result.call_id, result.name, Status.OK, result.content, parts=result.parts)
-    return str(openai_chat.render([alone], media=False)[0]["content"])
+add_to_agents(_find_methods)  # On import, because an agent may be made before any toolset.

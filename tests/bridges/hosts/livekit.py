@@ -12,8 +12,12 @@ class ScriptedLLM(llm.LLM):
         super().__init__()
         self.host = host
 
-    def chat(self, *, chat_ctx, tools=None, conn_options=DEFAULT_API_CONNECT_OPTIONS, **_):
-        return ScriptedStream(self, chat_ctx=chat_ctx, tools=tools or [], conn_options=conn_options)
+    def chat(self, *, chat_ctx, tools=None, conn_options=DEFAULT_API_CONNECT_OPTIONS, **rest):
+        stream = ScriptedStream(
+            self, chat_ctx=chat_ctx, tools=tools or [], conn_options=conn_options
+        )
+        stream.tool_choice = rest.get("tool_choice")
+        return stream
 
 
 class ScriptedStream(llm.LLMStream):
@@ -26,6 +30,8 @@ class ScriptedStream(llm.LLMStream):
             if item.type == "function_call_output"
         }
         tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in declared}
+        request = Request(tools, outputs, str(outputs), items)
+        self._llm.host.declarations.append((declared, self.tool_choice))
         calls = [
             llm.FunctionToolCall(
                 name=call.name,
@@ -34,7 +40,7 @@ class ScriptedStream(llm.LLMStream):
                 if isinstance(call.arguments, str)
                 else json.dumps(call.arguments),
             )
-            for call in await self._llm.host.respond(Request(tools, outputs, str(outputs), items))
+            for call in await self._llm.host.respond(request)
         ]
         while self._llm.host.is_serial and len(calls) > 1:
             finished = finishing(self._llm.host.session, calls[0].call_id)
@@ -48,12 +54,27 @@ class ScriptedStream(llm.LLMStream):
 
 
 class LiveKit(Host):
-    def __init__(self, session, agent_type=Agent, is_serial=False, **options):
+    def __init__(
+        self,
+        session,
+        agent_type=Agent,
+        is_serial=False,
+        own_tools=None,
+        voice_tools=None,
+        **options,
+    ):
         super().__init__(session, is_serial)
-        self.agent = agent_type(instructions="Help.", tools=[SessionToolset(session, **options)])
+        self.toolset = SessionToolset(session, **options)
+        tools = [self.toolset] if own_tools is None else own_tools
+        self.agent = agent_type(instructions="Help.", tools=[] if voice_tools else tools)
         self.speech = None
+        self.declarations = []  # The tools and the tool choice of each request.
         self.voice = AgentSession(
-            llm=ScriptedLLM(self), vad=None, turn_handling={"turn_detection": "manual"}
+            llm=ScriptedLLM(self),
+            vad=None,
+            turn_handling={"turn_detection": "manual"},
+            userdata={"user": "ada"},
+            tools=voice_tools(tools) if voice_tools else [],
         )
 
     async def open(self):
