@@ -1,4 +1,4 @@
-"""MCP over stdio: toolrt's server against the SDK's, and `MCPToolset` against the SDK's client."""
+"""MCP over stdio: the server and client against the SDK's, and the gateway against FastMCP's."""
 
 import asyncio
 import json
@@ -15,6 +15,7 @@ from toolrt import Runtime, Status
 
 _ROOT = Path(__file__).parents[2]
 _ARGUMENTS = ["-m", "benchmarks.mcp_server"]
+_WINDOWS = ("one call at a time", 1), ("50 calls in flight", 50)
 _HELLO = {
     "protocolVersion": "2025-06-18",
     "capabilities": {},
@@ -40,12 +41,17 @@ async def measure(bench: Bench):
         return Row(name, "calls/s", rates["ours"], [Peer(peer, rates["theirs"], target=target)])
 
     async with _wire("toolrt") as ours, _wire("sdk") as theirs:
-        for name, window in ("one call at a time", 1), ("50 calls in flight", 50):
+        for name, window in _WINDOWS:
             cases = (partial(server, window=window) for server in (ours, theirs))
             yield await row(f"Server, {name}", "the SDK's MCPServer", *cases, target=1)
     if bench.effort != "quick":
         async with _clients() as cases:
             yield await row("MCPToolset, one call at a time", "the SDK's Client", *cases)
+    if bench.effort != "quick" and has(bench, "fastmcp"):
+        async with _wire("gateway") as ours, _wire("fastmcp") as theirs:
+            for name, window in _WINDOWS:
+                cases = (partial(server, window=window) for server in (ours, theirs))
+                yield await row(f"Gateway, {name}", "FastMCP's proxy", *cases, target=5)
 
 
 @asynccontextmanager

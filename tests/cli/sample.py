@@ -2,7 +2,7 @@
 
 import asyncio
 
-from toolrt import Image, RunContext, Runtime, ToolError, ToolFlag, Toolset, tool
+from toolrt import Image, OutcomeUnknown, RunContext, Runtime, ToolError, ToolFlag, Toolset, tool
 
 
 @tool(flags=ToolFlag.CANCELLABLE, on_duplicate="replace", timeout=10)
@@ -47,6 +47,11 @@ async def photo() -> Image:
 async def tag(labels: dict[str, str]) -> None: ...
 
 
+@tool
+async def lose() -> None:
+    raise OutcomeUnknown
+
+
 class Late(Toolset):
     async def setup(self):
         self.set_tools([fail])
@@ -70,4 +75,5 @@ mapping = {"fail": fail}
 runtime = Runtime([fail])
 late = Late()
 broken = Broken()
+wordy = [route.replace(description="Plan a route. " * 30)]
 twins = [fail, fail]

@@ -1,8 +1,11 @@
 import json
+import os
 import re
 import shlex
 import subprocess
 import sys
+from importlib import metadata
+from inspect import ismodule
 from pathlib import Path
 
 import pytest
@@ -50,8 +53,41 @@ def test_list_declares_to_a_provider(toolrt, name):
     assert json.loads(out) == getattr(providers, name).declare(sample.pair, strict=True)
 
 
+def test_list_declares_over_mcp(toolrt):
+    route, _ = json.loads(toolrt("list", f"{SAMPLE}:pair", "--format=mcp")[1])
+    assert (route["name"], route["inputSchema"]) == ("route", sample.route.json_schema)
+
+
+@pytest.mark.parametrize("columns", [30, 44, 60, 80])
+def test_the_table_fits_the_terminal_and_loses_no_rule(toolrt, monkeypatch, columns):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    out = toolrt("list", f"{SAMPLE}:wordy")[1]
+    assert max(map(len, out.splitlines())) <= columns
+    assert "..." in out
+    assert columns < 60 or all(word in out for word in ("route", "tolls?", "timeout=10"))
+
+
+def test_version(toolrt, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        toolrt("--version")
+    assert capsys.readouterr().out == f"toolrt {metadata.version('toolrt')}\n"
+
+
+def test_json_is_utf8_in_any_locale():
+    done = subprocess.run(
+        [sys.executable, "-m", "toolrt", "call", TOOLS, "route", '{"city": "Buë"}'.encode()],
+        capture_output=True,
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+    )
+    assert done.stdout == '{"city":"Buë"}\n'.encode()
+
+
 def test_every_provider_is_a_format():
-    assert set(PROVIDERS) == {name for name in providers.__all__ if name.islower()}
+    assert set(PROVIDERS) == {
+        name for name in providers.__all__ if ismodule(getattr(providers, name))
+    }
 
 
 def test_call_keeps_standard_output_for_the_result(toolrt):
@@ -105,7 +141,13 @@ def test_json_gives_the_whole_result(toolrt):
         (["call", TOOLS, "route", '{"city": "\udcff"}'], 2, "invalid: "),
         (["call", f"{SAMPLE}:broken", "x"], 2, "cannot start: ConnectionError: No database."),
         (["list", f"{SAMPLE}:broken"], 2, "cannot start: ConnectionError: No database."),
-        (["list", SAMPLE], 2, "is not module:attribute"),
+        (["list", SAMPLE], 2, f"Did you mean {SAMPLE}:tools? It also has: pair, mapping"),
+        (["list", "json"], 2, "json has no tools. A target is module:attribute"),
+        (["list", "http://127.0.0.1/mcp"], 2, "a URL is not a target"),
+        (["list", "missing.json"], 2, "cannot read missing.json: No such file"),
+        (["call", f"{SAMPLE}:runtime", "x", "--coordinator=a.db"], 2, "set coordinator= there"),
+        (["call", TOOLS, "x", "--coordinator=mysql://a:b@c"], 2, "takes a SQLite path"),
+        (["call", f"{SAMPLE}:lose", "lose"], 4, "unknown: "),
         (["list", "no_such_module:tools"], 2, "No module named 'no_such_module'"),
         (["list", ".relative:tools"], 2, "cannot import .relative"),
         (["list", "missing.py:tools"], 2, "there is no file"),

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import sys
+from contextlib import suppress
 from typing import TextIO
 
 from toolrt import (
@@ -26,6 +27,7 @@ _CODES = {
     Status.ERROR: 1,
     Status.INVALID: USAGE,
     Status.UNKNOWN_TOOL: USAGE,
+    Status.UNKNOWN: 4,
     Status.TIMED_OUT: 124,
     Status.CANCELLED: INTERRUPTED,
     Status.REPLACED: INTERRUPTED,
@@ -33,10 +35,15 @@ _CODES = {
 
 
 def run(options: argparse.Namespace) -> int:
-    arguments = sys.stdin.buffer.read() if options.arguments == "-" else options.arguments
+    arguments = options.arguments
+    if arguments == "-":
+        arguments = sys.stdin.buffer.read()
+    elif arguments is not None:  # In an ASCII locale, UTF-8 arrives as escaped bytes.
+        with suppress(UnicodeError):
+            arguments = arguments.encode(errors="surrogateescape").decode()
     request = ToolCall(options.name, arguments, approved=options.approve or None)
     with reserved_stdout() as out:
-        attempt = _Attempt(load(options.target), request, out, options.json)
+        attempt = _Attempt(load(options.target, options.coordinator), request, out, options.json)
         return run_until_done(attempt.run, attempt.signals.put_nowait)
 
 

@@ -19,6 +19,7 @@ PROVIDERS = (
     "gemini_live",
     "bedrock",
 )
+_STORE = "record calls in a SQLite file, or at a postgresql:// or redis:// URL"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,24 +44,35 @@ class _Parser(argparse.ArgumentParser):
         raise Failure(f"{message}. See `{self.prog} --help`")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib import metadata  # It is slow to import.
+
+        print(f"toolrt {metadata.version('toolrt')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="toolrt", description="List, call and serve an LLM's tools.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
         each = commands.add_parser(name, help=summary, description=summary)
         each.set_defaults(command=module)
         if name != "demo":
-            each.add_argument("target", help="the tools, as module:attribute or file.py:attribute")
+            each.add_argument("target", help="module:attribute, file.py:attribute or mcp.json")
+        if name in ("call", "serve"):
+            each.add_argument("--coordinator", metavar="STORE", help=_STORE)
         return each
 
     add = command("list", "listing", "Show the tools.").add_argument
     add(
         "--format",
-        choices=("table", *PROVIDERS),
+        choices=("table", "mcp", *PROVIDERS),
         type=lambda name: name.replace("-", "_"),
         default="table",
-        help="a table, or the JSON that declares the tools to a provider",
+        help="a table, or the JSON that declares the tools over MCP or to a provider",
     )
     add("--strict", action="store_true", help="declare them in the provider's strict mode")
 

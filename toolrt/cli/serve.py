@@ -53,20 +53,34 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _server(options: argparse.Namespace) -> "Server":
-    from toolrt.mcp import Server, SharedToken
+    from toolrt.mcp import MCPToolset, Server, SharedToken
 
     found = find(options.target)
     if isinstance(found, Server):
         if options.token_env is not None or options.allow_host:
             raise Failure(f"{options.target} is a Server, so set auth= and allowed_hosts= there")
+        as_runtime(found, options.target, options.coordinator)  # It refuses a coordinator.
         return found
     if options.token_env is not None and not os.environ.get(options.token_env):
         raise Failure("the variable that --token-env names is not set")
     try:
-        return Server(
-            as_runtime(found, options.target),
+        server = Server(
+            as_runtime(found, options.target, options.coordinator),
             auth=SharedToken(os.environ[options.token_env].strip()) if options.token_env else None,
             allowed_hosts=options.allow_host or (),
         )
     except ValueError as error:
         raise Failure(str(error)) from error
+    sources = found if isinstance(found, list | tuple) else [found]
+    upstream = [source for source in sources if isinstance(source, MCPToolset)]
+
+    def pass_on_instructions() -> None:  # They are known once a server has connected.
+        told = [
+            f"For the tools named {each.prefix}*:\n{each.instructions}"
+            for each in upstream
+            if each.instructions
+        ]
+        server.sdk.instructions = "\n\n".join(told) or None
+
+    server.runtime.watch_tools(pass_on_instructions)
+    return server

@@ -1,8 +1,9 @@
-"""Finds the tools that `module:attribute` names."""
+"""Finds the tools that a target names: `module:attribute`, or a file that lists MCP servers."""
 
 import difflib
 import importlib
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Mapping
@@ -12,23 +13,35 @@ from typing import Any
 
 from toolrt import Runtime, Tool, Toolset
 
-__all__ = ["TargetError", "as_runtime", "find", "load"]
+__all__ = ["TargetError", "as_runtime", "coordinator_at", "find", "load"]
+
+_CONFIG_SUFFIXES = (".json", ".jsonc")
+_STORES = {
+    "postgres": "toolrt.postgres:PostgresCoordinator",
+    "postgresql": "toolrt.postgres:PostgresCoordinator",
+    "redis": "toolrt.redis:RedisCoordinator",
+    "rediss": "toolrt.redis:RedisCoordinator",
+}
 
 
 class TargetError(Exception):
     """The target cannot be used. The message is one line that says why."""
 
 
-def load(spec: str) -> Runtime:
+def load(spec: str, store: str | None = None) -> Runtime:
     """Give the runtime that `spec` names, or a new one for the tools that it names, unstarted."""
-    return as_runtime(find(spec), spec)
+    return as_runtime(find(spec), spec, store)
 
 
 def find(spec: str) -> object:
-    """Import `package.module:attribute` or `path/to/file.py:attribute`."""
+    """Import `package.module:attribute` or `path/to/file.py:attribute`, or read `mcp.json`."""
+    if "://" in spec:
+        raise TargetError("a URL is not a target. List its server in an mcp.json, and name that")
+    if spec.lower().endswith(_CONFIG_SUFFIXES) and (":" not in spec or os.path.exists(spec)):
+        return _servers(spec)
     source, _, attributes = spec.rpartition(":")
     if not source or not attributes:
-        raise TargetError(f"{spec!r} is not module:attribute, such as shop.agent:tools")
+        raise TargetError(_suggest(spec.strip(":")))
     found: object = _import(source)
     for attribute in attributes.split("."):
         try:
@@ -42,21 +55,69 @@ def find(spec: str) -> object:
     return found
 
 
-def as_runtime(found: Any, spec: str) -> Runtime:
-    # Asked of the module only if it is loaded, because the extra may be missing.
-    if (mcp := sys.modules.get("toolrt.mcp")) is not None and isinstance(found, mcp.Server):
-        found = found.runtime
-    if isinstance(found, Runtime):
-        return found
+def as_runtime(found: Any, spec: str, store: str | None = None) -> Runtime:
+    if isinstance(runtime := _runtime_of(found), Runtime):
+        if store is not None:
+            raise TargetError(f"{spec} has its own Runtime, so set coordinator= there")
+        return runtime
     if not isinstance(found, list | tuple | Mapping | Tool | Toolset):
         raise TargetError(
             f"{spec} is of type {type(found).__name__}. "
             "Name a list or mapping of tools, a Toolset or a Runtime"
         )
+    coordinator = None if store is None else coordinator_at(store)
     try:
-        return Runtime([found] if isinstance(found, Tool) else found)
+        return Runtime([found] if isinstance(found, Tool) else found, coordinator=coordinator)
     except (TypeError, ValueError) as error:
         raise TargetError(f"{spec}: {error}") from error
+
+
+def coordinator_at(store: str) -> Any:
+    """Give the coordinator for a SQLite file, or for a PostgreSQL or Redis URL."""
+    scheme, is_url, _ = store.partition("://")
+    if not store.strip() or (is_url and scheme not in _STORES):
+        raise TargetError("--coordinator takes a SQLite path, or a postgresql:// or redis:// URL")
+    name = _STORES[scheme] if is_url else "toolrt.sqlite:SQLiteCoordinator"
+    try:
+        return pkgutil.resolve_name(name)(store if is_url else os.path.expanduser(store))
+    except ModuleNotFoundError as error:
+        raise TargetError(str(error)) from error
+    except ValueError:  # Its message may quote a password.
+        raise TargetError(f"--coordinator is not a valid {'URL' if is_url else 'path'}") from None
+
+
+def _runtime_of(found: Any) -> Any:
+    # Asked of the module only if it is loaded, because the extra may be missing.
+    if (mcp := sys.modules.get("toolrt.mcp")) is not None and isinstance(found, mcp.Server):
+        return found.runtime
+    return found
+
+
+def _servers(path: str) -> object:
+    try:
+        from toolrt.mcp import from_config
+
+        return from_config(path)
+    except OSError as error:
+        raise TargetError(f"cannot read {path}: {error.strerror}") from error
+    except (ModuleNotFoundError, ValueError) as error:
+        raise TargetError(str(error)) from error
+
+
+def _suggest(source: str) -> str:
+    """Say what a module that was named without an attribute has to offer."""
+    found = {name: each for name, each in vars(_import(source)).items() if _has_tools(each)}
+    if not found:
+        return f"{source} has no tools. A target is module:attribute, such as shop.agent:tools"
+    names = sorted(found, key=lambda name: isinstance(found[name], Tool))  # Groups first.
+    others = f" It also has: {', '.join(names[1:10])}" if names[1:] else ""
+    return f"{source} needs an attribute. Did you mean {source}:{names[0]}?{others}"
+
+
+def _has_tools(value: object) -> bool:
+    value = list(value.values()) if isinstance(value, dict) else value
+    items = value if isinstance(value, list | tuple) else [_runtime_of(value)]
+    return bool(items) and all(isinstance(item, Tool | Toolset | Runtime) for item in items)
 
 
 def _import(source: str) -> ModuleType:

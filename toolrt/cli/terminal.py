@@ -23,7 +23,7 @@ def note(text: str) -> None:
 
 
 def show(text: str, out: TextIO) -> None:
-    """Write a result: to a pipe as it is, and to a terminal without its control characters."""
+    """Write a result, and to a terminal without its control characters."""
     if out.isatty():
         text = "\n".join(_log.printable(line.expandtabs()) for line in text.split("\n"))
     print(text.encode(out.encoding, "backslashreplace").decode(out.encoding), file=out, flush=True)
@@ -36,7 +36,10 @@ def reserved_stdout() -> Iterator[TextIO]:
         out = sys.stdout
         if sys.stdout is sys.__stdout__:  # Else a caller has replaced it, and it may be no file.
             out.flush()
-            out = stack.enter_context(open(os.dup(1), "w", encoding=out.encoding))
+            # A program reads JSON as UTF-8, whatever the locale. Only a terminal has its own way.
+            legacy = out.isatty() and out.encoding != "ascii"
+            encoding = out.encoding if legacy else "utf-8"
+            out = stack.enter_context(open(os.dup(1), "w", encoding=encoding))
             stack.callback(os.dup2, out.fileno(), 1)
             os.dup2(2, 1)
         with redirect_stdout(sys.stderr):

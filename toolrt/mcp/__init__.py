@@ -3,6 +3,7 @@
 from toolrt._extras import requires_extra
 
 with requires_extra("mcp"):
+    from toolrt.mcp._client.config import from_config
     from toolrt.mcp._client.output import MCPText
     from toolrt.mcp._client.toolset import MCPToolset
     from toolrt.mcp._server.access import SharedToken
@@ -11,6 +12,7 @@ with requires_extra("mcp"):
     from toolrt.mcp._server.server import Server
     from toolrt.mcp._server.service import request_context
     from toolrt.mcp._server.stdio import claim_stdio
+    from toolrt.mcp._server.wire import declare
 
 __all__ = [
     "App",
@@ -20,5 +22,7 @@ __all__ = [
     "Server",
     "SharedToken",
     "claim_stdio",
+    "declare",
+    "from_config",
     "request_context",
 ]

@@ -1,6 +1,7 @@
 """Tools and results in MCP's form, as plain data: the SDK validates whatever a handler returns."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +17,11 @@ _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
 def name_of(tool: Tool[Any, Any, Any]) -> str:
     return tool.name if _NAME.fullmatch(tool.name) else portable_name(tool.name)
+
+
+def declare(tools: Iterable[Tool[Any, Any, Any]]) -> list[dict[str, Any]]:
+    """Give the tools as a `Server` lists them, in the latest revision."""
+    return [declaration(tool) for tool in tools]
 
 
 def declaration(tool: Tool[Any, Any, Any], version: str = LATEST_MODERN_VERSION) -> dict[str, Any]:
