@@ -64,7 +64,7 @@ class InvalidArguments(Exception):
 
 def fault(path: Iterable[str | int], problem: str) -> str:
     """Give one bounded, printable line: `stops[2].city: Field required`."""
-    steps = (f"[{s}]" if isinstance(s, int) else "." + (_shorten(s, 60) or '""') for s in path)
+    steps = [f"[{s}]" if isinstance(s, int) else "." + (_shorten(s, 60) or '""') for s in path]
     place = "".join(steps).removeprefix(".") or "arguments"
     return f"{_shorten(place, 150)}: {_shorten(problem, 300)}"
 
@@ -85,6 +85,8 @@ def wanted_form(value: Any, kind: type) -> str:
 
 def _shorten(text: str, limit: int) -> str:
     """Escape control characters, and cut out the middle of what is too long."""
+    if len(text) <= limit and text.isprintable():
+        return text
     if len(text) > 2 * limit:
         text = text[:limit] + text[-limit:]
     text = printable(text)
@@ -150,7 +152,9 @@ def parse(text: str) -> tuple[Any, str]:
     try:
         try:
             data = from_json(text)
-        except ValueError:
+        except ValueError as error:
+            if str(error).startswith("EOF"):  # No spelling mends text that is cut off.
+                raise
             text = _TOKEN.sub(_respell, text)
             data = from_json(text)
     except TypeError:

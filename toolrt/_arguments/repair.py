@@ -125,7 +125,9 @@ class _Mender:
         changed = False
         for key, item in value.items():
             choices = join(s.member(key) for s in shapes) if shapes[1:] else shapes[0].member(key)
-            if (
+            if choices and type(item) in choices[0].plain_types:
+                mended[key] = item
+            elif (
                 item in _NOTHING
                 and _stands_for_nothing(item, choices)
                 and _is_optional(key, shapes)
@@ -144,7 +146,9 @@ class _Mender:
         mended = []
         changed = False
         for index, item in enumerate(value):
-            new = self.mend(item, places[index if index < prefix else prefix], depth)
+            choices = places[index if index < prefix else prefix]
+            is_plain = choices and type(item) in choices[0].plain_types
+            new = item if is_plain else self.mend(item, choices, depth)
             mended.append(new)
             changed = changed or new is not item
         return mended if changed else value
@@ -153,7 +157,7 @@ class _Mender:
 def _convert(value: Any, choices: Choices, has_decimals: bool) -> Any:
     if type(value) is str:
         if meant := _listed_as(value, choices):
-            return meant[0] if len(meant) == 1 else value
+            return meant[0] if len(set(meant)) == 1 else value
         value = None if value in _NULLS else decode(value, has_decimals)
     if type(value) is float and value.is_integer() and abs(value) < _EXACT:
         return value if _fits(value, choices) else int(value)
@@ -162,12 +166,11 @@ def _convert(value: Any, choices: Choices, has_decimals: bool) -> Any:
 
 def _listed_as(text: str, choices: Choices) -> list[str]:
     """Give the allowed strings that differ from this one only in case, or in spaces round it."""
-    lowered = text.strip().lower()
     found = []
     for shape in choices:
-        for value in shape.values or ():
-            if type(value) is str and value.lower() == lowered and value not in found:
-                found.append(value)
+        if shape.values is not None:
+            lowered = text.strip().lower()
+            found += [v for v in shape.values if type(v) is str and v.lower() == lowered]
     return found
 
 

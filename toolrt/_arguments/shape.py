@@ -29,6 +29,7 @@ _TYPES: dict[str, set[type]] = {
     "object": {dict},
 }
 _ANY: set[type] = set(chain(*_TYPES.values()))
+_TEXT_RULES = {"format", "maxLength", "minLength", "pattern"}
 _EXTRAS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
 # pydantic checks these, and takes neither "" nor "null" for any of them.
 _STRICT_FORMATS = (
@@ -130,6 +131,12 @@ class Shape:
             kinds = set(map(type, self.values))
             types &= (kinds | {int}) if float in kinds else kinds
         return types
+
+    @cached_property
+    def plain_types(self) -> set[type]:
+        """The scalar types of which no value needs a repair here."""
+        is_any_text = self.values is None and all(_TEXT_RULES.isdisjoint(p) for p in self.parts)
+        return self.types - ({list, dict} if is_any_text else {list, dict, str})
 
     def allows_word(self, word: str) -> bool:
         """Whether a string of a few letters, such as "" or "null", could be valid here."""

@@ -161,13 +161,14 @@ _against_schema = _refusing("Input does not match the schema")
 
 
 def _faults(error: ValidationError) -> list[str]:
-    return [
-        fault(
-            (step for step in each["loc"] if not _MACHINERY.search(str(step))),
-            each["msg"] + wanted_form(each["input"], _WANTED.get(each["type"], object)),
-        )
-        for each in error.errors(include_url=False, include_context=False)[:MAX_FAULTS]
-    ]
+    faults = []
+    for each in error.errors(include_url=False, include_context=False)[:MAX_FAULTS]:
+        problem = each["msg"]
+        if each["type"] in _WANTED:
+            problem += wanted_form(each["input"], _WANTED[each["type"]])
+        path = [s for s in each["loc"] if not isinstance(s, str) or not _MACHINERY.search(s)]
+        faults.append(fault(path, problem))
+    return faults
 
 
 def _schema_checks(schema: Schema, names: set[str] | None) -> list[Callable[[Any, int], list[str]]]:
