@@ -1,6 +1,7 @@
 """The tools that are timed, and the checked loops that call them."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -103,6 +104,22 @@ class Work:
                     expect(result.content, result.status, status)
 
         return self.checked(run, runs)
+
+
+class OnThread(Work):
+    """The same body as a plain `def`."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        lock = threading.Lock()
+
+        def forecast(city: str, days: int, metric: bool) -> str:
+            """Forecast the weather."""
+            with lock:
+                self.runs += 1
+            return ANSWER
+
+        self.body = forecast
 
 
 class Holding(Work):

@@ -4,6 +4,7 @@ import ast
 import asyncio
 import inspect
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEED_FRAMEWORKS = {"frameworks.md", "livekit.md", "pipecat.md"}
+NEED_FILES = {"processes.md"}  # A worker process has to be able to import their tools.
 
 
 def blocks(page):
@@ -29,6 +31,11 @@ def example(page):
 
 @pytest.mark.parametrize("page", [example(page) for page in PAGES if any(blocks(page))])
 def test_examples_run(page, monkeypatch, tmp_path):
+    if page.name in NEED_FILES:
+        for block in blocks(page):
+            (script := tmp_path / "example.py").write_text(block, encoding="utf-8")
+            subprocess.run([sys.executable, "-W", "error", script], check=True)
+        return
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)

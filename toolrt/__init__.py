@@ -19,6 +19,7 @@ from toolrt._events import CallFinished, CallProgress, CallStarted, Event
 from toolrt._handle import CallHandle
 from toolrt._names import portable_name
 from toolrt._reports import CallReport, CallSnapshot, ToolStats
+from toolrt._results.command import CommandResult
 from toolrt._results.media import Audio, File, Image, Media
 from toolrt._results.messages import Messages
 from toolrt._results.result import Status, ToolResult
@@ -39,6 +40,7 @@ __all__ = [
     "CancelUnknownError",
     "Cancelled",
     "ClosedError",
+    "CommandResult",
     "DuplicatePolicy",
     "Event",
     "File",

@@ -3,7 +3,17 @@
 from typing import Any
 
 from toolrt._arguments import InvalidArguments, as_text, fingerprint
-from toolrt._call import Arguments, Call, Key, Limit, Rules, SessionState, Use, request_of
+from toolrt._call import (
+    PROCESSES,
+    Arguments,
+    Call,
+    Key,
+    Limit,
+    Rules,
+    SessionState,
+    Use,
+    request_of,
+)
 from toolrt._define.options import ToolFlag
 from toolrt._define.tool import AnyTool
 from toolrt._outcomes import Outcomes
@@ -92,8 +102,9 @@ class Admission:
                 rules.memo, rules.arguments = _equal(call, call.args, key)
         if tool.reads or tool.writes:
             rules.uses = _uses(call)
-        limit = tool.max_concurrency or (0 if tool._plan.is_async else self._settings.max_threads)
-        if limit or tool.max_concurrency_per_tenant or self._has_limits:
+        on_thread = not (tool._plan.is_on_loop or tool.run_in)
+        limit = tool.max_concurrency or (self._settings.max_threads if on_thread else 0)
+        if limit or tool.run_in or tool.max_concurrency_per_tenant or self._has_limits:
             rules.limits = self._limits(call, limit)
         return rules
 
@@ -102,6 +113,7 @@ class Admission:
         limits: list[Limit] = [
             (((), tool.name), tool_limit),
             ((party, tool.name), tool.max_concurrency_per_tenant or 0),
+            (((), PROCESSES), settings.max_processes if tool.run_in else 0),
         ]
         # A nested call works within the slot of its parent, which is waiting for it.
         if self._has_limits and call.parent is None and ToolFlag.NO_SLOT not in tool.flags:

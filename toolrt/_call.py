@@ -31,6 +31,7 @@ Scope: TypeAlias = tuple[str | None, ...]
 Key: TypeAlias = tuple[Scope, str, str]
 # Whose calls it counts, of which tool (None for every tool), and how many may run at once.
 Limit: TypeAlias = tuple[tuple[Scope, str | None], int]
+PROCESSES = ""  # In place of a tool's name, for the limit that all process tools share.
 # Who shares the resource and its name, the key (None for every key), and whether it is written.
 Use: TypeAlias = tuple[tuple[Scope, str], str | None, bool]
 

@@ -12,6 +12,7 @@ from toolrt import _log
 from toolrt._call import READY, Call, SessionState, next_number, unique_name
 from toolrt._engine import Engine
 from toolrt._errors import ClosedError
+from toolrt._run.runner import KILL_SECONDS
 from toolrt._tasks import Patience, resolve, wait_out
 from toolrt._toolsets import Catalog
 
@@ -175,6 +176,9 @@ class Drain:
             engine.cancel(calls(), True)
 
         if not await patience.wait(waits(), force):
+            killed = [engine.inbox.next_result(call) for call in calls() if call.tool.run_in]
+            with suppress(asyncio.CancelledError):
+                await wait_out(asyncio.gather(*killed), timeout=KILL_SECONDS)
             for call in calls():
                 engine.abandon(call)
 

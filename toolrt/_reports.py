@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from toolrt._call import READY, WAITING, Call
+from toolrt._call import PROCESSES, READY, WAITING, Call
 from toolrt._log import clip, printable
 from toolrt._results.result import Status, ToolResult
 
@@ -102,7 +102,9 @@ def describe_wait(call: Call, obstacle: tuple[str, Any, Call | None] | None) -> 
     else:
         (party, tool), size = which
         option = "max_concurrency_per_tenant" if party else "max_concurrency"
-        if tool and not party and not call.tool.max_concurrency:
+        if tool == PROCESSES:
+            option, tool = "max_processes", None
+        elif tool and not party and not call.tool.max_concurrency:
             option = "max_threads"
         what = f"{option}={size} of {tool or 'the runtime'}"
     return f"{what}, behind {other.name} ({clip(other.id)})"

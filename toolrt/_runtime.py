@@ -37,6 +37,7 @@ class Runtime(Session[UserData]):
         max_concurrency_per_tenant: How many of them may be one tenant's.
         max_in_flight: Calls that may be in flight. Further ones are `overloaded`.
         max_threads: Bodies of each plain `def` tool that may run at once, unless it says.
+        max_processes: Bodies that may run in worker processes at once, over all tools.
         max_argument_bytes: Longer arguments are `invalid`.
         max_content_chars: Longer content is cut, and says so.
         max_remembered: Calls kept for `remember`, for each tenant. Ten times as many in all.
@@ -62,6 +63,7 @@ class Runtime(Session[UserData]):
         max_concurrency_per_tenant: int | None = None,
         max_in_flight: int = 200_000,
         max_threads: int = 64,
+        max_processes: int = 8,
         max_argument_bytes: int = 1 << 20,
         max_content_chars: int = 1_000_000,
         max_remembered: int = 100_000,
@@ -82,6 +84,7 @@ class Runtime(Session[UserData]):
             max_concurrency_per_tenant=max_concurrency_per_tenant,
             max_in_flight=max_in_flight,
             max_threads=max_threads,
+            max_processes=max_processes,
             max_argument_bytes=max_argument_bytes,
             max_content_chars=max_content_chars,
             max_remembered=max_remembered,

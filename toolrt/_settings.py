@@ -35,6 +35,7 @@ class Settings:
     max_concurrency_per_tenant: int | None
     max_in_flight: int
     max_threads: int
+    max_processes: int
     max_argument_bytes: int
     max_content_chars: int
     max_remembered: int

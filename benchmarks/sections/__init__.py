@@ -3,6 +3,7 @@
 TITLES = {
     "dispatch": "Dispatch",
     "layers": "Where a dispatch's time goes",
+    "executors": "Threads and processes",
     "latency": "Latency when idle",
     "load": "Latency under load",
     "scale": "Many calls in flight",

@@ -7,14 +7,6 @@ import pytest
 
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
 
-# It prints the ids of a child, of one that has left its session, and of an orphan, and waits.
-FAMILY = """
-sleep 600 & a=$!
-setsid sleep 600 & b=$!
-echo $a $b $(sleep 600 >/dev/null 2>&1 & echo $!)
-wait
-"""
-
 
 def alive(pids):
     """A zombie counts."""

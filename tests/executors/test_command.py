@@ -8,8 +8,9 @@ import anyio
 import psutil
 import pytest
 
-from tests.executors.helpers import FAMILY, alive, is_dead, linux_only, nothing_left, until
-from toolrt import Cancelled
+from tests.executors.bodies import FAMILY
+from tests.executors.helpers import alive, is_dead, linux_only, nothing_left, until
+from toolrt import Cancelled, RunContext, Runtime, ToolFlag, tool
 from toolrt._run.command import run_command
 
 
@@ -131,6 +132,26 @@ async def test_a_cancel_kills_every_descendant_and_keeps_the_output(ctx):
         task.cancel()
         await asyncio.sleep(0.001)
     assert (task.result(), alive(line.split())) == (f"{line}\n", [])
+
+
+@linux_only
+@pytest.mark.parametrize("plain", [False, True])
+async def test_a_cancelled_tool_loses_its_command(ctx, plain):
+    def on_thread(ctx: RunContext):
+        return anyio.from_thread.run(ctx.run_command, ["sh", "-c", FAMILY])
+
+    async def on_loop(ctx: RunContext):
+        return await ctx.run_command(["sh", "-c", FAMILY])
+
+    shell = tool(on_thread if plain else on_loop, name="shell", flags=ToolFlag.CANCELLABLE)
+    async with Runtime([shell]) as rt:
+        handle = rt.submit("shell")
+        rt.subscribe(lambda event: hasattr(event, "message") and ctx.progress(event.message))
+        line = await ctx.lines.get()
+        handle.interrupt()
+        result = await handle.result()
+    assert (result.status, alive(line.split())) == ("cancelled", [])
+    assert plain or line in result.content
 
 
 async def test_the_bodys_own_timeouts_work(ctx):

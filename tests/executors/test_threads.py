@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from toolrt import OutcomeUnknown, tool
+from toolrt import OutcomeUnknown, Runtime, tool
 from toolrt._run.threads import Threads
 from toolrt.testing import run_virtual
 
@@ -190,19 +190,29 @@ async def test_abandon_ends_the_wait_and_the_thread_ends_with_its_body(threads):
 def test_python_exits_though_an_abandoned_thread_is_stuck():
     program = """
 import asyncio, threading, toolrt
-from toolrt._run.threads import Threads
 
 async def main():
-    threads = Threads()
     stuck = toolrt.tool(lambda: threading.Event().wait(), name="stuck")
-    task = asyncio.create_task(threads.run(stuck, {}, None))
-    await asyncio.sleep(0)
-    threads.abandon()
-    print(*map(type, await asyncio.gather(task, return_exceptions=True)))
+    async with toolrt.Runtime([stuck], cancel_grace=0.01) as rt:
+        handle = rt.submit("stuck")
+        await asyncio.sleep(0)
+        await rt.aclose(timeout=0)
+    print((await handle.result()).status.value)
 
 asyncio.run(main())
 """
-    assert "OutcomeUnknown" in subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "unknown\n"
+
+
+async def test_inspect_shows_where_a_thread_is():
+    body = Held()
+    async with Runtime([tool(body, name="held")]) as rt:
+        rt.submit("held")
+        await asyncio.to_thread(body.entered.wait)
+        stack = rt.inspect()[0].stack
+        body.gate.set()
+    assert "in __call__\n    self." in stack
+    assert "_serve" not in stack
 
 
 def test_bodies_sleep_in_virtual_time():

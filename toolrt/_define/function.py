@@ -16,6 +16,7 @@ from typing import (
     overload,
 )
 
+from toolrt._define.address import NO_METHODS
 from toolrt._define.callables import is_async, signature_of, underlying
 from toolrt._define.options import ToolOptions, checked
 from toolrt._define.parameters import Parameters
@@ -122,6 +123,8 @@ def from_function(function: Any, options: Mapping[str, Any]) -> FunctionTool[...
         description, descriptions = read_docstring(_docstring(function))
         options = checked({"name": name, "description": description, **options})
         is_method = binds_class or (not is_static and _takes_instance(function))
+        if is_method and options.get("run_in"):
+            raise TypeError(NO_METHODS)
         parameters, convention = read_signature(function, descriptions, is_method=is_method)
         kind = _MethodTool if is_method else FunctionTool
         made: FunctionTool[..., Any, Any] = kind(
@@ -139,7 +142,8 @@ def _body_of(function: Callable[..., Any], convention: Convention) -> Body:
         return await invoke(args, ctx)
 
     awaits = is_async(function)
-    return Body(execute if awaits else invoke, invoke, awaits, bool(convention.contexts), function)
+    public = execute if awaits else invoke
+    return Body(public, invoke, awaits, bool(convention.contexts), function, convention.adapt)
 
 
 def _docstring(function: Any) -> str | None:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import IntFlag
@@ -101,6 +102,8 @@ class ToolOptions(TypedDict, Generic[Args, UserData], total=False):
     max_concurrency: int | None
     max_concurrency_per_tenant: int | None
     max_content_chars: int | None
+    run_in: Literal["process"] | None
+    max_memory: int | None
     reads: Resource | Sequence[Resource]
     writes: Resource | Sequence[Resource]
     sequential: bool
@@ -125,6 +128,8 @@ DEFAULTS: Mapping[str, Any] = {
     "max_concurrency": None,
     "max_concurrency_per_tenant": None,
     "max_content_chars": None,
+    "run_in": None,
+    "max_memory": None,
     "reads": (),
     "writes": (),
     "sequential": False,
@@ -187,6 +192,14 @@ def _check(option: str, value: Any) -> Any:
             return float(value)
         case "max_concurrency" | "max_concurrency_per_tenant" | "max_content_chars":
             require((int,), lambda: value > 0, "an integer of 1 or more, or None for no limit")
+        case "run_in":
+            require(
+                (str,), lambda: value == "process", "'process', or None for the loop or a thread"
+            )
+        case "max_memory":
+            require((int,), lambda: value >= 10**6, "a whole number of bytes, at least 1_000_000")
+            if sys.platform != "linux":
+                raise ValueError("only Linux enforces max_memory. Leave it out on other systems")
         case "reads" | "writes":
             resources = tuple(value) if isinstance(value, list | tuple) else (value,)
             if not all(isinstance(each, Resource) for each in resources):

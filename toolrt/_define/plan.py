@@ -19,12 +19,13 @@ class Body:
     is_async: bool
     wants_context: bool
     function: Callable[..., Any]  # As the user wrote it.
+    adapt: Callable[[Any], Callable[[Any, Any], Any]] | None  # Makes `invoke` from it.
 
     @classmethod
     def of_execute(cls, execute: Callable[[Any, Any], Any]) -> Self:
         require_body(execute)
         require_arguments("execute", execute, "args", "ctx")
-        return cls(execute, execute, is_async(execute), wants_context=True, function=execute)
+        return cls(execute, execute, is_async(execute), True, execute, None)
 
 
 def require_body(function: Any) -> None:
@@ -46,13 +47,15 @@ class Plan:
         split_confirmation: From that text to the same without `confirm_duplicate`, and whether
             that was true.
         invoke: Calls the body with `(args, ctx)`, and gives an async one's coroutine.
+        is_on_loop: The body is async, and runs in the call's own task.
+        address: Set if the body runs in a process, which finds it by this.
         wants_context: If not, `invoke` ignores `ctx`.
         key: From the arguments to what the call's duplicates have in common.
         has_rules: A call may have to wait for others, or be answered by them.
     """
 
     __slots__ = (
-        "cancellable", "has_rules", "invoke", "is_async", "key", "split_confirmation",
+        "address", "cancellable", "has_rules", "invoke", "is_on_loop", "key", "split_confirmation",
         "validate", "wants_context",
     )  # fmt: skip
 
@@ -63,15 +66,17 @@ class Plan:
         duplicate_key: str | Callable[[Any], str],
         cancellable: bool,
         has_rules: bool,
+        address: bytes,
     ) -> None:
         self.validate: Callable[[str], Any] = parameters.validate
         self.split_confirmation = partial(split_confirmation, has_decimals=parameters.has_decimals)
         self.invoke = body.invoke
-        self.is_async = body.is_async
+        self.is_on_loop = body.is_async and not address
+        self.address = address
         self.wants_context = body.wants_context
         self.key = _key_function(duplicate_key)
         self.cancellable = cancellable
-        self.has_rules = has_rules
+        self.has_rules = has_rules or not self.is_on_loop
 
 
 def _key_function(duplicate_key: str | Callable[[Any], str]) -> Callable[[Any], str]:

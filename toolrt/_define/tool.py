@@ -1,14 +1,16 @@
 """The immutable definition of a tool, and the context that its body is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, Unpack
 
 from typing_extensions import TypeVar
 
 from toolrt import _log
 from toolrt._arguments import CONFIRM, with_confirmation
+from toolrt._define.address import address_of
 from toolrt._define.options import (
     DEFAULTS,
     DuplicatePolicy,
@@ -25,6 +27,7 @@ from toolrt._define.parameters import (
     derive_output_schema,
 )
 from toolrt._define.plan import Body, Plan
+from toolrt._results.command import CommandResult
 from toolrt._results.result import Status
 
 if TYPE_CHECKING:
@@ -74,6 +77,8 @@ class Tool(Generic[Args, UserData, Result]):
         max_concurrency: How many bodies may run at once, over all sessions.
         max_concurrency_per_tenant: How many of them may be one tenant's.
         max_content_chars: Longer content is cut. None for the runtime's default.
+        run_in: `"process"` runs the body in a worker process, which a cancel can kill.
+        max_memory: Bytes that a call may allocate in that process.
         reads: Resources that it shares with other readers.
         writes: Resources that it needs to itself.
         sequential: Within one turn, it runs after the calls before it and before the rest.
@@ -109,6 +114,8 @@ class Tool(Generic[Args, UserData, Result]):
     max_concurrency: int | None
     max_concurrency_per_tenant: int | None
     max_content_chars: int | None
+    run_in: Literal["process"] | None
+    max_memory: int | None
     reads: tuple[Resource, ...]
     writes: tuple[Resource, ...]
     sequential: bool
@@ -130,12 +137,15 @@ class Tool(Generic[Args, UserData, Result]):
             CONFIRM in shape.declared | shape.required for shape in parameters.outline.root
         ):
             raise ValueError(f"on_duplicate='confirm' adds the parameter {CONFIRM!r}. Rename yours")
+        if self.max_memory and not self.run_in:
+            raise ValueError("max_memory limits a process, so it needs run_in='process'")
+        address = address_of(body) if self.run_in else b""
         cancellable = ToolFlag.CANCELLABLE in self.flags
-        is_limited = self.max_concurrency or self.max_concurrency_per_tenant or not body.is_async
+        is_limited = self.max_concurrency or self.max_concurrency_per_tenant
         has_rules = self.on_duplicate != "allow" or any(
             (self.remember, is_limited, self.reads, self.writes)
         )
-        self._set(_plan=Plan(parameters, body, self.duplicate_key, cancellable, has_rules))
+        self._set(_plan=Plan(parameters, body, self.duplicate_key, cancellable, has_rules, address))
 
     @property
     def json_schema(self) -> dict[str, Any]:
@@ -290,4 +300,27 @@ class RunContext(ABC, Generic[UserData_co]):
 
         The first update answers the caller with `running`; later ones, and the final result, go
         to `take_updates()`. In a session with `background=False` it is only progress.
+        """
+
+    @abstractmethod
+    async def run_command(
+        self,
+        argv: Sequence[str | PathLike[str]],
+        *,
+        cwd: str | PathLike[str] | None = ...,
+        env: Mapping[str, str] | None = ...,
+        input: str | bytes = ...,
+        timeout: float | None = ...,
+        max_output: int = ...,
+    ) -> CommandResult:
+        """Run a program with no shell, and report its lines as progress.
+
+        Nothing that it starts outlives it. A cancel of the call kills it, and raises `Cancelled`
+        with the output so far. It needs POSIX.
+
+        Args:
+            env: Its whole environment. By default, that of this process.
+            input: What it reads from stdin. By default, nothing.
+            timeout: Seconds after which it is killed. The result then has `timed_out` set.
+            max_output: Characters to keep, half from each end. By default, 30,000.
         """

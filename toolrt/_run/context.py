@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from toolrt._call import Call
 from toolrt._define.tool import AnyTool, RunContext
 from toolrt._errors import Cancelled
+from toolrt._results.command import CommandResult
 from toolrt._results.lazy import is_lazy, settle
 from toolrt._results.result import Status
 from toolrt._tasks import Tasks
@@ -108,6 +109,11 @@ class CallContext(RunContext[Any]):
         self._engine.tasks.require_loop()
         self._engine.update(self._call, await settle(value) if is_lazy(value) else value)
         await asyncio.sleep(0)
+
+    async def run_command(self, argv: Any, **options: Any) -> CommandResult:
+        from toolrt._run.command import run_command  # Few programs need it, so few import it.
+
+        return await run_command(self, argv, **options)
 
     def _ask(self, question: Callable[[], T]) -> T:
         """Run a function on the loop, from a thread, and wait for its answer."""

@@ -35,7 +35,7 @@ def main() -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     try:
-        program = _start(argv, cwd, env, stdin)
+        program = _Program(_start(argv, cwd, env, stdin))
     except (OSError, ValueError) as error:
         print(f"Cannot start the program: {error}", file=sys.stderr, flush=True)
         _report(0)
@@ -43,11 +43,26 @@ def main() -> None:
         return
     for descriptor in passed:
         os.close(descriptor)
-    _report(program)
-    returncode = _watch(program, signals)
-    _kill(-program)
-    _sweep()
-    _report(returncode)
+    _report(program.pid)
+    _watch(program, signals)
+    _sweep(program)
+    _report(-signal.SIGKILL if program.returncode is None else program.returncode)
+
+
+class _Program:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def reap(self) -> bool:
+        """Collect every child that has ended, and say whether any is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self.pid:
+                    self.returncode = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return False
+        return True
 
 
 def _start(argv: list[str], cwd: str | None, env: dict[str, str], stdin: int) -> int:
@@ -64,31 +79,24 @@ def _start(argv: list[str], cwd: str | None, env: dict[str, str], stdin: int) ->
     )
 
 
-def _watch(program: int, signals: int) -> int:
-    """Pass signals on until the program ends or has to be killed, and give its return code."""
-    while True:
+def _watch(program: _Program, signals: int) -> None:
+    """Pass signals on, until the program ends or has to be killed."""
+    while program.reap() and program.returncode is None:
         ready = select.select([0, signals], [], [])[0]
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == program:
-                return os.waitstatus_to_exitcode(ended[1])
         if signals in ready and signal.SIGTERM in os.read(signals, 4096):
-            return -signal.SIGKILL.value
+            return
         if 0 in ready:
             if not (numbers := _orders()):
-                return -signal.SIGKILL.value
+                return
             for number in numbers:
-                os.kill(program, number)
+                os.kill(program.pid, number)
 
 
-def _sweep() -> None:
-    """Kill and reap every child. Their children become children in turn."""
+def _sweep(program: _Program) -> None:
+    """Kill the program's group, and then every child. Their children become children in turn."""
+    _kill(-program.pid)
     deadline = time.monotonic() + _PATIENCE
-    while time.monotonic() < deadline:
-        try:
-            if os.waitpid(-1, os.WNOHANG)[0]:
-                continue
-        except ChildProcessError:
-            return
+    while program.reap() and time.monotonic() < deadline:
         for child in _children():
             _kill(child)
         time.sleep(0.001)

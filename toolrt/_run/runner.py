@@ -3,7 +3,8 @@
 import asyncio
 import math
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,6 +20,8 @@ from toolrt._run.context import CallContext, Controls
 from toolrt._run.scope import OneShotScope
 from toolrt._run.threads import Threads
 from toolrt._settings import Middleware, Settings
+
+KILL_SECONDS = 1  # Past `cancel_grace`, how long a reply or a close waits for a killed process.
 
 
 class Supervisor(Controls, Protocol):
@@ -37,6 +40,9 @@ class Executor(Protocol):
     async def run(self, tool: AnyTool, args: Any, ctx: RunContext[Any]) -> Any:
         """Give what the body returned or raise what it raised, once it has really ended."""
 
+    def stack(self, ctx: RunContext[Any]) -> str:
+        """Say where the body with this context is, as a traceback does."""
+
     def abandon(self) -> None:
         """End every `run` now, for a forced close."""
 
@@ -52,11 +58,11 @@ class Runner:
         self._timeout = settings.timeout
         self._grace = settings.cancel_grace
         self._can_be_eager = False
-        self._executors: dict[Callable[[], Executor], Executor] = {}  # Each starts on first use.
+        self._executors: dict[str | None, Executor] = {}  # By `run_in`. Each starts on first use.
         # Only for the calls that have them.
         self._scopes: dict[Call, OneShotScope] = {}
         self._timers: dict[Call, dict[str, asyncio.TimerHandle]] = {}
-        self._on_threads: set[Call] = set()
+        self._off_loop: dict[Call, tuple[Executor, RunContext[Any]]] = {}
 
     def open(self) -> None:
         self._can_be_eager = shortcuts.can_start_eagerly(self._tasks.loop)
@@ -88,7 +94,7 @@ class Runner:
         if (scope := self._scopes.get(call)) is not None:
             if call.forced or not call.returned:
                 scope.cancel()
-        elif call.task is not None and call not in self._on_threads:
+        elif call.task is not None and not self._is_on_thread(call):
             call.task.cancel()  # A forced close, on a tool that has paid for no scope.
         self._tasks.loop.call_soon(self._allow_grace, call)  # Most end sooner, and need no timer.
 
@@ -113,6 +119,9 @@ class Runner:
 
     def stack(self, call: Call) -> str:
         """Say where a body is, as a traceback does."""
+        if call in self._off_loop:
+            executor, ctx = self._off_loop[call]
+            return executor.stack(ctx)
         frames = []
         step: Any = call.task.get_coro() if call.task and call.state is RUNNING else None
         while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
@@ -138,11 +147,11 @@ class Runner:
                 engine.begin(call)
                 if self._middleware or call.middleware:
                     output = await self._through_middleware(call, CallContext(call, engine))
-                elif plan.is_async:
+                elif plan.is_on_loop:
                     ctx = CallContext(call, engine) if plan.wants_context else None
                     output = await plan.invoke(call.args, ctx)
                 else:
-                    output = await self._on_thread(call, call.args, CallContext(call, engine))
+                    output = await self._execute(call, call.args, CallContext(call, engine))
                 if type(output) is not str and is_lazy(output):
                     output = await settle(output)
             finally:
@@ -172,7 +181,7 @@ class Runner:
                 if call.stop is not None:
                     raise Cancelled
             plan = call.tool._plan
-            body = plan.invoke(args, ctx) if plan.is_async else self._on_thread(call, args, ctx)
+            body = plan.invoke(args, ctx) if plan.is_on_loop else self._execute(call, args, ctx)
             output = await body
             if is_lazy(output):
                 output = await settle(output)
@@ -187,21 +196,44 @@ class Runner:
             run = partial(_enter, layer, ctx, run)
         return run(call.args)
 
-    async def _on_thread(self, call: Call, args: Any, ctx: RunContext[Any]) -> Any:
-        self._on_threads.add(call)
+    async def _execute(self, call: Call, args: Any, ctx: RunContext[Any]) -> Any:
+        """Run a body on a thread or in a process."""
+        executor = self._executors.get(call.tool.run_in) or self._new_executor(call.tool.run_in)
+        self._off_loop[call] = executor, ctx
         try:
-            return await self._executor(Threads).run(call.tool, args, ctx)
+            return await executor.run(call.tool, args, ctx)
         except asyncio.CancelledError:
-            if call in self._scopes:  # The thread has seen the cancel itself.
+            if call in self._scopes:  # The body has seen the cancel itself.
                 self._scopes[call].absorb()
             raise
         finally:
-            self._on_threads.discard(call)
+            self._off_loop.pop(call, None)
 
-    def _executor(self, kind: Callable[[], Executor]) -> Executor:
-        if kind not in self._executors:
-            self._executors[kind] = kind()
-        return self._executors[kind]
+    def _new_executor(self, run_in: str | None) -> Executor:
+        if run_in is None:
+            self._executors[run_in] = Threads()
+        else:
+            from toolrt._run.processes import Processes  # It cannot be imported on Windows.
+
+            self._executors[run_in] = Processes(self._grace, self._timeout_paused)
+        return self._executors[run_in]
+
+    def _is_on_thread(self, call: Call) -> bool:
+        return call in self._off_loop and not call.tool.run_in
+
+    @contextmanager
+    def _timeout_paused(self) -> Iterator[None]:
+        """Keep the time that the block takes out of the current call's timeout."""
+        call = self._tasks.current.get()
+        timer = self._timers.get(call, {}).get("timeout")
+        now = self._tasks.loop.time
+        left = getattr(timer, "when", now)() - now()  # uvloop has none on a timer that is due.
+        self.end_limit(call, "timeout")
+        try:
+            yield
+        finally:
+            if timer is not None:
+                self._after(call, "timeout", left, self._expire)
 
     def _after(self, call: Call, name: str, delay: float, action: Callable[[Call], None]) -> None:
         timers = self._timers.setdefault(call, {})
@@ -218,8 +250,10 @@ class Runner:
         self.stop(call)
 
     def _expire(self, call: Call) -> None:
-        if self._engine.time_out(call) and call not in self._on_threads:
-            self._after(call, "timeout", self._grace, self._engine.overdue)
+        self.end_limit(call, "timeout")
+        if self._engine.time_out(call) and not self._is_on_thread(call):
+            grace = self._grace + (KILL_SECONDS if call.tool.run_in else 0)
+            self._after(call, "overdue", grace, self._engine.overdue)
         else:
             self._engine.overdue(call)
 

@@ -7,7 +7,9 @@ that is stuck. These threads pose as anyio's, so that `anyio.from_thread` works 
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,11 +31,14 @@ _Queue: TypeAlias = "SimpleQueue[Callable[[], None] | None]"  # None retires one
 
 
 class _Job:
-    __slots__ = ("outcome", "waiter")
+    __slots__ = ("ctx", "outcome", "thread", "waiter")
 
-    def __init__(self, waiter: asyncio.Future[None]) -> None:
-        self.waiter = waiter  # Written on the loop.
-        self.outcome: tuple[Any, BaseException | None] | None = None  # Written on the thread.
+    def __init__(self, ctx: object, waiter: asyncio.Future[None]) -> None:
+        self.ctx = ctx
+        self.waiter = waiter
+        # Written on the thread.
+        self.thread = 0
+        self.outcome: tuple[Any, BaseException | None] | None = None
 
 
 class Threads:
@@ -77,7 +82,7 @@ class Threads:
             OutcomeUnknown: `abandon` was called before the body had ended.
         """
         await self._token.backend_class.checkpoint_if_cancelled()
-        job = _Job(self._loop.create_future())
+        job = _Job(ctx, self._loop.create_future())
         with self._scope_class(shield=True) as shield:
             scope = shield._parent_scope  # type: ignore[attr-defined]
             body = partial(_call, tool, args, ctx)
@@ -100,6 +105,16 @@ class Threads:
             raise error
         finally:
             del error  # Its traceback holds this frame.
+
+    def stack(self, ctx: object) -> str:
+        """Say where the body with this context is."""
+        thread = next((job.thread for job in self._jobs if job.ctx is ctx and not job.outcome), 0)
+        frames = []
+        frame = sys._current_frames().get(thread)
+        while frame is not None and frame.f_globals is not globals():
+            frames.append((frame, frame.f_lineno))
+            frame = frame.f_back
+        return "".join(traceback.StackSummary.extract(frames[::-1]).format())
 
     def abandon(self) -> None:
         """End every `run` now. A stuck thread is left behind, and does not keep Python alive."""
@@ -146,6 +161,7 @@ class Threads:
 
     def _work(self, job: _Job, body: Callable[[], Any], scope: anyio.CancelScope | None) -> None:
         """Run one body, on a thread."""
+        job.thread = threading.get_ident()
         threadlocals.current_token = self._token
         threadlocals.current_cancel_scope = scope
         try:

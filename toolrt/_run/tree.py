@@ -11,9 +11,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context
 
-import anyio
-
 from toolrt._run import keeper
+from toolrt._tasks import wait_out
 
 
 class Tree:
@@ -50,7 +49,7 @@ class Tree:
             try:
                 self._keeper = subprocess.Popen(
                     [sys.executable, "-I", "-S", keeper.__file__],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=output,
                     stderr=output,
                     pass_fds=passed,
@@ -73,10 +72,8 @@ class Tree:
     async def end(self) -> int:
         """Kill what is left, and give the return code once it has gone. No cancel stops this."""
         self.kill()
-        with anyio.CancelScope(shield=True):
-            while not self.ended.done():
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([self.ended])
+        with suppress(asyncio.CancelledError):
+            await wait_out(self.ended)
         return self.ended.result()
 
     def _send(self, data: bytes) -> None:

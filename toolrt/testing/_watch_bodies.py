@@ -91,7 +91,7 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
     is_async = any(map(inspect.iscoroutinefunction, (execute, type(execute).__call__)))
     body = on_loop if is_async else on_thread
     vars(body)["manages_calls"] = is_control(tool)
-    return tool.replace(execute=body, needs_approval=needs_approval)
+    return tool.replace(execute=body, needs_approval=needs_approval, run_in=None, max_memory=None)
 
 
 def is_control(tool: AnyTool) -> bool:

@@ -1,0 +1,273 @@
+"""A worker process. It runs one body at a time, on its main thread, where signals arrive.
+
+A worker that has been told to stop is never used again, so nothing here has to recover from that.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import faulthandler
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import copy_context
+from functools import cached_property, partial
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from anyio._core._eventloop import threadlocals
+from anyio.lowlevel import EventLoopToken
+
+from toolrt._define import address
+from toolrt._define.tool import RunContext
+from toolrt._errors import Cancelled
+from toolrt._results.content import to_data
+from toolrt._results.lazy import drain, is_lazy, settle
+from toolrt._run import script, wire
+from toolrt._run.command import run_command
+
+
+def main(channel: int, stacks: int) -> None:
+    for descriptor in (channel, stacks):
+        os.set_inheritable(descriptor, False)
+    with socket.socket(fileno=channel) as connection, suppress(EOFError, ConnectionError):
+        Worker(connection, stacks).serve()
+
+
+class Worker:
+    def __init__(self, connection: socket.socket, stacks: int) -> None:
+        self.stopping = False
+        self._delivered = False  # The body has had its `Cancelled`.
+        self._exposed = False  # The main thread is in the body, and not in the middle of a message.
+        self._ctx: WorkerContext | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._bodies: list[Callable[[Any, Any], Any]] = []
+        self._connection = connection
+        self._input = connection.makefile("rb")
+        self._lock = threading.RLock()  # The body's threads may use `ctx` too.
+        self._stacks = stacks
+
+    def serve(self) -> NoReturn:
+        signal.signal(wire.STOP, self._on_stop)
+        signal.signal(wire.SHOW_STACK, self._show_stack)
+        # This one answers even from native code, which runs no Python handler.
+        faulthandler.register(wire.SHOW_STACK, self._stacks, all_threads=False, chain=True)
+        faulthandler.enable()
+        threadlocals.current_token = EventLoopToken(self, None)  # type: ignore[arg-type]
+        script.offer(*self._receive())
+        while True:
+            kind, *details = self._receive()
+            try:
+                act = self._call if kind == "call" else self._load
+                reply = wire.frame("returned", wire.pack_output(act(*details)))
+            except BaseException as error:
+                reply = wire.frame("raised", wire.pack_error(error))
+            with self._lock:
+                self._ctx = None
+                self._connection.sendall(reply)
+
+    def _load(self, path: list[str], where: bytes) -> int:
+        sys.path[:] = path
+        self._bodies.append(address.load(where))
+        return len(self._bodies) - 1
+
+    def _call(self, number: int, args: bytes, max_memory: int | None) -> Any:
+        self._ctx = WorkerContext(self)
+        body = partial(self._bodies[number], pickle.loads(args), self._ctx)
+        with nullcontext() if max_memory is None else _memory_limit(max_memory):
+            return copy_context().run(self._run, body)
+
+    def _run(self, body: Callable[[], Any]) -> Any:
+        try:
+            self._exposed = True
+            self._deliver()
+            output = drain(body())
+        finally:
+            self._exposed = False
+        return self._await(settle(output)) if is_lazy(output) else output
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all calls, so that a client that a module keeps goes on working."""
+        return asyncio.new_event_loop()
+
+    def _await(self, awaitable: Awaitable[Any]) -> Any:
+        async def watched() -> Any:
+            try:
+                self._task, self._exposed = asyncio.current_task(), True
+                self._deliver()
+                return await awaitable
+            finally:
+                self._task, self._exposed = None, False
+
+        exposed, self._exposed = self._exposed, False
+        try:
+            return self._loop.run_until_complete(watched())
+        finally:
+            self._exposed = exposed
+
+    # Stopping
+
+    def _on_stop(self, number: int, frame: FrameType | None) -> None:
+        self.stopping = True
+        self._deliver()
+
+    def _deliver(self) -> None:
+        """Raise `Cancelled` in the body, once, as soon as that is safe."""
+        if self.stopping and self._exposed and not self._delivered:
+            self._delivered = True
+            if self._task is None or self._task is asyncio.current_task(self._loop):
+                raise Cancelled
+            self._loop.call_soon_threadsafe(self._task.cancel)
+
+    # Messages
+
+    def exchange(self, ctx: WorkerContext, kind: str, *details: object) -> Any:
+        """Send a message for `ctx`, from any thread, and give the answer if it asks for one."""
+        on_main = threading.current_thread() is threading.main_thread()
+        exposed = on_main and self._exposed
+        try:
+            if exposed:
+                self._exposed = False
+            with self._lock:
+                if ctx is self._ctx:
+                    self._connection.sendall(wire.frame(kind, *details))
+                elif kind == "ask":
+                    raise RuntimeError("The call has ended, so its ctx no longer works.")
+                answer = self._receive() if kind == "ask" else None
+        finally:
+            if exposed:
+                self._exposed = True
+        if answer is not None and answer[0] == "raised":
+            error = wire.unpack_error(*answer[1])
+            if isinstance(error, Cancelled):  # A refused commit, which stands for the signal.
+                self.stopping = True
+                in_body = self._task is None or self._task is asyncio.current_task(self._loop)
+                self._delivered |= on_main and in_body
+            raise error
+        if exposed:
+            self._deliver()
+        return None if answer is None else pickle.loads(answer[1])
+
+    def _receive(self) -> Any:
+        if not (head := self._input.read(wire.LENGTH.size)):
+            raise EOFError
+        return pickle.loads(self._input.read(*wire.LENGTH.unpack(head)))
+
+    def _show_stack(self, number: int, frame: FrameType | None) -> None:
+        frames = list(traceback.walk_stack(frame))[::-1]
+        if self._task is not None and asyncio.current_task(self._loop) is None:
+            frames = []
+            step: Any = self._task.get_coro()
+            while (frame := getattr(step, "cr_frame", None)) is not None:
+                frames.append((frame, frame.f_lineno))
+                step = step.cr_await
+        text = "".join(traceback.StackSummary.extract(frames[-50:]).format())
+        with suppress(BlockingIOError):
+            os.write(self._stacks, b"\0%s\0" % text.encode(errors="replace"))
+
+    # `anyio.from_thread` calls these, so that a plain function works as it does on a thread.
+
+    def run_async_from_thread(self, function: Any, args: Any, token: object) -> Any:
+        return self._await(function(*args))
+
+    def run_sync_from_thread(self, function: Any, args: Any, token: object) -> Any:
+        return function(*args)
+
+    def check_cancelled(self) -> None:
+        if self.stopping:
+            raise Cancelled
+
+
+def _asked(name: str) -> Any:
+    return property(lambda self: self._worker.exchange(self, "ask", name))
+
+
+def _asked_once(name: str) -> Any:
+    return cached_property(_asked(name).fget)
+
+
+def _absent(name: str) -> Any:
+    def refuse(self: object) -> NoReturn:
+        raise RuntimeError(f"ctx.{name} is not available in a process. Use it in middleware.")
+
+    return property(refuse)
+
+
+class WorkerContext(RunContext[Any]):
+    """Asks the runtime for each thing when it is wanted, so a call pays only for what it uses."""
+
+    call_id = _asked_once("call_id")
+    fence = _asked_once("fence")
+    idempotency_key = _asked_once("idempotency_key")
+    name = _asked_once("name")
+    session_id = _asked_once("session_id")
+    tenant = _asked_once("tenant")
+    userdata = _asked_once("userdata")
+    stop_reason = _asked("stop_reason")
+    session = _absent("session")
+    tool = _absent("tool")
+    run_command = run_command
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    @property
+    def cancel_requested(self) -> bool:
+        return self._worker.stopping
+
+    @property
+    def log(self) -> Any:
+        import structlog
+
+        return structlog.wrap_logger(
+            structlog.ReturnLogger(),
+            processors=[structlog.processors.format_exc_info, self._forward],
+            wrapper_class=structlog.make_filtering_bound_logger(0),
+        )
+
+    def commit(self) -> None:
+        self._worker.exchange(self, "ask", "commit")
+
+    def progress(
+        self, message: str | None = None, *, done: float | None = None, total: float | None = None
+    ) -> None:
+        self._worker.exchange(self, "tell", "progress", *map(_plain, (message, done, total)))
+
+    async def update(self, value: Any) -> None:
+        self._worker.exchange(self, "tell", "update", wire.pack_output(value))
+        await asyncio.sleep(0)
+
+    def _forward(self, logger: object, level: str, fields: Any) -> str:
+        plain = {key: _plain(value) for key, value in fields.items()}
+        self._worker.exchange(self, "tell", "log", level, plain)
+        return ""
+
+
+def _plain(value: object) -> object:
+    """Give something that is sure to be unpickled."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    data = to_data(value)
+    return repr(value) if data is None else data
+
+
+@contextmanager
+def _memory_limit(allowed: int) -> Iterator[None]:
+    """Let the process grow by so many bytes. What it holds already is not this call's doing."""
+    held = int(Path("/proc/self/statm").read_bytes().split()[5]) * resource.getpagesize()
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    ceiling = sys.maxsize if soft == resource.RLIM_INFINITY else soft
+    resource.setrlimit(resource.RLIMIT_DATA, (min(held + allowed, ceiling), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
