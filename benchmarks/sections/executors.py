@@ -7,10 +7,12 @@ from functools import partial
 import anyio
 
 from benchmarks.harness import CALL_IDS, Bench, expect
-from benchmarks.peers import TOOLRT, installed, opened, peers_of
+from benchmarks.peers import LIVEKIT, PEERS, TOOLRT, installed, opened, peers_of
 from benchmarks.results import Peer, Row
 from benchmarks.work import ANSWER, ARGUMENTS, NAME, OnThread, running
 from toolrt import tool
+
+_PEERS = [peer for peer in PEERS if peer is not LIVEKIT]  # It takes only async tools.
 
 
 async def measure(bench: Bench):
@@ -19,7 +21,7 @@ async def measure(bench: Bench):
     def at_once(dispatch):
         return asyncio.gather(*[dispatch(ARGUMENTS, call_id) for call_id in CALL_IDS[:width]])
 
-    async with opened([TOOLRT, *installed(bench)], work.body) as drivers:
+    async with opened([TOOLRT, *installed(bench, _PEERS)], work.body) as drivers:
         times = await bench.race({e: work.one_by_one(d.dispatch) for e, d in drivers.items()})
         yield Row("plain def, one at a time", "µs", times[TOOLRT], _peers(times, 1.3))
         turns = {e: work.in_turns(partial(at_once, d.dispatch), width) for e, d in drivers.items()}

@@ -242,7 +242,7 @@ def test_a_loop_that_ends_without_a_close_does_not_hang():
             task.cancel()
 
     asyncio.run(main())
-    torn, unstarted = sorted(rt.take_updates(), key=lambda result: result.status != "error")
+    torn, unstarted = sorted(rt.take_updates(), key=lambda result: result.status != "unknown")
     assert "outcome is unknown" in torn.content
     assert "never started" in unstarted.content
     assert probe.starts == [1]
