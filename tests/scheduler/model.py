@@ -12,12 +12,13 @@ class Entry:
     cancellable: bool
     limit: int | None = None
     sequential: bool = False
-    remember: int = 0
+    uses: tuple = ()  # Each is a resource, a key or None for all, and whether it writes.
     parent: object = None
     state: str = "waiting"
     stop: str | None = None
     replied: bool = False
-    behind: tuple = ()  # Calls that must end first.
+    behind: tuple = ()  # Duplicates that must end first.
+    conflicts: tuple = ()  # So must these, for a resource.
     after: tuple = ()  # Calls that must reply first.
     ticket: int | None = None
 
@@ -30,12 +31,21 @@ class Entry:
         return self.args[0]
 
 
+def conflict(uses, others):
+    return any(
+        resource == theirs
+        and (None in (key, their_key) or key == their_key)
+        and (writes or they_do)
+        for resource, key, writes in uses
+        for theirs, their_key, they_do in others
+    )
+
+
 class Model:
     def __init__(self, max_in_flight, max_concurrency):
         self.max_in_flight = max_in_flight
         self.max_concurrency = max_concurrency
         self.live = []
-        self.remembered = {}
         self.tickets = itertools.count()
 
     def duplicates(self, new):
@@ -43,17 +53,7 @@ class Model:
             return []
         return [old for old in self.live if (old.name, old.key) == (new.name, new.key)]
 
-    def recall(self, entry):
-        """The call whose result answers this one."""
-        if entry.policy == "replace" and entry.state != "ready" and self.duplicates(entry):
-            return None
-        return self.remembered.get((entry.name, entry.args))
-
-    def succeed(self, entry):
-        if entry.remember:
-            self.remembered[entry.name, entry.args] = entry
-
-    def refusal(self, new, confirmed):
+    def refusal(self, new, confirmed, earlier_in_turn):
         same = self.duplicates(new)
         if same and new.policy == "reject":
             return "reject", same[0]
@@ -65,6 +65,11 @@ class Model:
             return "overloaded", None
         if new.policy in ("queue", "replace"):
             new.behind = tuple(same)
+        new.conflicts = tuple(old for old in self.live if conflict(old.uses, new.uses))
+        # Everything up to the last sequential call, which may be this one, comes first.
+        turn = [each for each in (*earlier_in_turn, new) if not each.replied]
+        last = max((i for i, each in enumerate(turn) if each.sequential), default=-1)
+        new.after = tuple(each for each in turn[: last + 1] if each is not new)
         return ("deadlock", None) if self.deadlocks(new) else None
 
     def blockers(self, entry):
@@ -76,7 +81,7 @@ class Model:
         return [
             *(own if len(own) == entry.limit else ()),
             *(wide if len(wide) == self.max_concurrency and not entry.nested else ()),
-            *(each for each in entry.behind if each.state != "ended"),
+            *(each for each in entry.behind + entry.conflicts if each.state != "ended"),
             *(each for each in entry.after if not each.replied),
         ]
 
@@ -95,11 +100,7 @@ class Model:
             ancestor = ancestor.parent
         return False
 
-    def admit(self, new, earlier_in_turn):
-        # Everything up to the last sequential call, which may be this one, comes first.
-        turn = [*earlier_in_turn, new]
-        last = max((i for i, each in enumerate(turn) if each.sequential), default=-1)
-        new.after = tuple(each for each in turn[: last + 1] if each is not new)
+    def admit(self, new):
         self.live.append(new)
         if new.policy == "replace":
             for old in reversed(new.behind):
@@ -137,7 +138,7 @@ class Model:
     def settle(self):
         self.grant()
         for entry in self.live:
-            free = all(each.state == "ended" for each in entry.behind)
+            free = all(each.state == "ended" for each in entry.behind + entry.conflicts)
             if entry.ticket is None and free and all(each.replied for each in entry.after):
                 entry.ticket = next(self.tickets)
                 self.grant()

@@ -1,22 +1,16 @@
 """Drives the scheduler and the model through the same steps, and compares them after each."""
 
-import math
-from contextvars import Context
-from types import SimpleNamespace
-
+from tests.scheduler.calls import leftovers, make_call
 from tests.scheduler.model import Entry, Model
-from toolrt import Status, ToolResult
-from toolrt._call import READY, RUNNING, Call
-from toolrt._schedule.memory import Memory
+from toolrt import Status, Turn
+from toolrt._call import READY
 from toolrt._schedule.scheduler import START, STOP, WITHDRAWN, Scheduler
-from toolrt._schedule.turn import Turn
 
 
 class Pair:
     def __init__(self, max_in_flight=100, max_concurrency=None):
-        self.scheduler = Scheduler(max_in_flight, max_concurrency, Memory(float, 100, 1))
+        self.scheduler = Scheduler()
         self.model = Model(max_in_flight, max_concurrency)
-        self.no_limit = math.inf if max_concurrency else 0
         self.entries = {}  # Every admitted call, and its twin.
         self.parents = {}
         self.orders = set()
@@ -29,18 +23,22 @@ class Pair:
         turn, earlier = Turn(), []
         for tool, args, confirmed in requests:
             entry = Entry(args=args, parent=self.entries.get(parent), **tool)
-            call = Call(str(len(self.entries)), entry.name, None, Context())
-            call.tool = SimpleNamespace(**vars(entry), on_duplicate=entry.policy)
-            call.lane = None if entry.policy == "allow" else ((), entry.name, entry.key)
-            call.memo = ((), entry.name, args) if entry.remember else None
-            call.cancellable, call.parent = entry.cancellable, parent
-            call.limit = entry.limit or self.no_limit
-            call.exempt, call.size, call.confirmed = entry.nested, 0, confirmed
-            if self.recall(call, entry):
-                continue
-
-            expected = self.model.refusal(entry, confirmed)
-            refusal = self.scheduler.admit(call, turn, room=True)
+            if entry.nested:  # What nested calls share is checked in test_resources.py.
+                entry.uses = ()
+            limits = [(((), entry.name), entry.limit)]
+            if not entry.nested:
+                limits.append((((), None), self.model.max_concurrency))
+            call = make_call(
+                tool,
+                turn=turn,
+                parent=parent,
+                confirmed=confirmed,
+                key=None if entry.policy == "allow" else ((), entry.name, entry.key),
+                limits=tuple(limit for limit in limits if limit[1]),
+                uses=entry.uses,
+            )
+            expected = self.model.refusal(entry, confirmed, earlier)
+            refusal = self.scheduler.admit(call, self.scheduler.size < self.model.max_in_flight)
             if refusal is not None:
                 assert (refusal[0].value, self.entries.get(refusal[1])) == expected
                 # Its caller may yet give up, which must change nothing.
@@ -49,19 +47,15 @@ class Pair:
                 assert expected is None
                 if call.state is READY and not self.scheduler.orders:
                     self.orders.add((START, call))  # Whoever admits it starts it.
-                self.model.admit(entry, earlier)
+                self.model.admit(entry)
                 self.entries[call], self.parents[call] = entry, parent
                 earlier.append(entry)
         self.check()
 
-    def recall(self, call, entry):
-        result = self.scheduler.recall(call)
-        source = result and list(self.entries.values())[int(result.reused_from)]
-        assert source is self.model.recall(entry)
-        return result
-
     def begin(self, call):
-        call.state, self.entries[call].state = RUNNING, "running"
+        if call.state is READY:
+            self.scheduler.begin(call)
+        self.entries[call].state = "running"
 
     def commit(self, call):
         assert self.scheduler.commit(call) == self.model.commit(self.entries[call])
@@ -69,10 +63,8 @@ class Pair:
 
     def cancel(self, call, force=False):
         entry = self.entries[call]
-        forced = call.forced or (force and entry.state == "running" and not entry.cancellable)
         stopping = self.scheduler.stop(call, Status.CANCELLED, force)
         assert stopping == self.model.stop(entry, "cancelled", force)
-        assert call.forced == forced
         self.check()
 
     def reply(self, call):
@@ -81,9 +73,7 @@ class Pair:
         self.check()
 
     def end(self, call):
-        self.scheduler.end(call, ToolResult(call.id, call.name, call.stop or Status.OK, ""))
-        if call.stop is None:
-            self.model.succeed(self.entries[call])
+        self.scheduler.end(call)
         self.model.end(self.entries[call])
         self.reply(call)
 
@@ -92,30 +82,24 @@ class Pair:
             order, call = self.scheduler.orders.popleft()
             assert (order, call) not in self.orders
             self.orders.add((order, call))
-            reused = (
-                order is START and call.state is READY and self.recall(call, self.entries[call])
-            )
-            if reused:
-                self.scheduler.end(call)
-                self.model.end(self.entries[call])
-            if reused or order is WITHDRAWN:
+            if order is WITHDRAWN:
                 self.scheduler.replied(call)
                 self.model.reply(self.entries[call])
         assert self.scheduler.size == len(self.model.live)
-        assert len(self.scheduler._slots._offers) <= len(self.scheduler._slots._gates)
         for call, entry in self.entries.items():
-            assert (call.state.value, call.stop) == (entry.state, entry.stop)
+            assert (call.state, call.stop) == (entry.state, entry.stop)
             assert call.cancellable == entry.cancellable
             if entry.state != "ended":
-                assert call.queued == any(each.state != "ended" for each in entry.behind)
+                assert self.scheduler.is_in_line(call) == (entry.ticket is None)
+                assert (self.scheduler.obstacle(call) is None) == (entry.state != "waiting")
                 assert ((START, call) in self.orders) == (entry.state != "waiting")
                 assert ((STOP, call) in self.orders) == (entry.stop is not None)
             elif entry.stop is not None:
                 assert ((STOP, call) in self.orders) != ((WITHDRAWN, call) in self.orders)
         # The promise itself, apart from any model.
-        active = [call for call in self.calls("ready", "running") if call.lane is not None]
-        lanes = [call.lane for call in active if call.tool.on_duplicate != "confirm"]
-        assert len(lanes) == len(set(lanes))
+        active = [call for call in self.calls("ready", "running") if call.rules.key is not None]
+        keys = [call.rules.key for call in active if call.tool.on_duplicate != "confirm"]
+        assert len(keys) == len(set(keys))
 
     def drain(self):
         """End every call, each only after its nested calls. Nothing may be stuck or left over."""
@@ -129,14 +113,4 @@ class Pair:
             assert free, "deadlock"
             self.begin(free[0])
             self.end(free[0])
-        slots = self.scheduler._slots
-        assert not any(
-            [
-                self.scheduler._barred,
-                self.scheduler._lanes,
-                slots._gates,
-                slots._holders,
-                slots._offers,
-            ]
-        )
-        assert not any(call.awaited or call.stages for call in self.entries)
+        assert leftovers(self.scheduler) == []

@@ -15,6 +15,9 @@ def walk(rng):
             "cancellable": rng.random() < 0.5,
             "limit": rng.choice([None, 1, 2]),
             "sequential": rng.random() < 0.2,
+            "uses": (("file", rng.choice(["a", "b", None]), rng.random() < 0.5),)[
+                : rng.randrange(2)
+            ],
         }
         for name in "abc"
     ]

@@ -5,13 +5,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from tests.scheduler.pair import Pair
 
 limits = st.sampled_from([None, 1, 2])
+use = st.tuples(st.just("file"), st.sampled_from(["a", "b", None]), st.booleans())
 tool = st.fixed_dictionaries(
     {
         "policy": st.sampled_from(["allow", "reject", "replace", "confirm", "queue"]),
         "cancellable": st.booleans(),
         "limit": limits,
         "sequential": st.booleans(),
-        "remember": st.sampled_from([0, 0, 60]),
+        "uses": st.lists(use, max_size=2, unique_by=lambda use: use[:2]).map(tuple),
     }
 )
 request = st.tuples(st.integers(0, 2), st.sampled_from(["a1", "a2", "b1"]), st.booleans())
