@@ -1,9 +1,13 @@
 """A tool whose bodies run until the test lets them go."""
 
 import asyncio
+import functools
 from collections import defaultdict
 
+import pytest
+
 from toolrt import RunContext, ToolFlag, tool
+from toolrt.testing import run_virtual
 
 CANCELLABLE = ToolFlag.CANCELLABLE
 
@@ -64,3 +68,15 @@ async def settle():
 
 async def statuses(*handles):
     return [(await handle.result()).status for handle in handles]
+
+
+def virtual(test):
+    @functools.wraps(test)
+    def run(**arguments):
+        run_virtual(test(**arguments))
+
+    return run
+
+
+def now():
+    return pytest.approx(asyncio.get_running_loop().time())

@@ -1,7 +1,6 @@
 """Deadlines and expiry, in virtual time."""
 
 import asyncio
-import functools
 import math
 import time
 from contextlib import suppress
@@ -9,21 +8,8 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from tests.probe import CANCELLABLE
+from tests.probe import CANCELLABLE, now, virtual
 from toolrt import Cancelled, RunContext, Runtime, tool
-from toolrt.testing import run_virtual
-
-
-def virtual(test):
-    @functools.wraps(test)
-    def run(**arguments):
-        run_virtual(test(**arguments))
-
-    return run
-
-
-def now():
-    return pytest.approx(asyncio.get_running_loop().time())
 
 
 async def work(seconds: float, ctx: RunContext, cleanup: float = 0, commit: bool = False):

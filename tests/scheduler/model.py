@@ -66,10 +66,7 @@ class Model:
         if new.policy in ("queue", "replace"):
             new.behind = tuple(same)
         new.conflicts = tuple(old for old in self.live if conflict(old.uses, new.uses))
-        # Everything up to the last sequential call, which may be this one, comes first.
-        turn = [each for each in (*earlier_in_turn, new) if not each.replied]
-        last = max((i for i, each in enumerate(turn) if each.sequential), default=-1)
-        new.after = tuple(each for each in turn[: last + 1] if each is not new)
+        new.after = tuple(each for each in earlier_in_turn if each.sequential or new.sequential)
         return ("deadlock", None) if self.deadlocks(new) else None
 
     def blockers(self, entry):
