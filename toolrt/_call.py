@@ -155,8 +155,8 @@ class Conversation:
 
         # Written by the inbox.
         self.sessions = 0  # Those that are open.
-        # By the result's `id`, oldest first, each with its expiry and its size.
-        self.untaken: OrderedDict[int, tuple[ToolResult, float, int]] = OrderedDict()
+        # By the result's `id`, oldest first, each with its expiry, its size and its number.
+        self.untaken: OrderedDict[int, tuple[ToolResult, float, int, int]] = OrderedDict()
         self.changed: asyncio.Future[None] | None = None
         self.blocks: dict[object, dict[int, ToolResult]] = {}  # What each `keep_results` was given.
 
@@ -234,7 +234,7 @@ def request_of(name: str, text: str) -> str:
     return f"{portable_name(name)} {identity(text)}"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class SessionState:
     """What the engine knows of a `Session`."""
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 from toolrt import _log
-from toolrt._call import Call, Conversation, Scope, weigh
+from toolrt._call import Call, Conversation, Scope, next_number, weigh
 from toolrt._results.result import Status, ToolResult
 from toolrt._shedding import to_shed
 from toolrt._tasks import Tasks, resolve
@@ -197,7 +197,7 @@ class Inbox:
             self._store.keep(conversation.scope, result)
         untaken, now = conversation.untaken, self._tasks.now()
         if id(result) not in untaken:
-            untaken[id(result)] = result, now + self._retention, size + OVERHEAD
+            untaken[id(result)] = result, now + self._retention, size + OVERHEAD, next_number()
             self._size += size + OVERHEAD
         if at_front:
             untaken.move_to_end(id(result), last=False)
@@ -297,9 +297,9 @@ class Inbox:
         for conversation in conversations:
             self._expire(conversation)
         held = [(entry, each) for each in conversations for entry in each.untaken.values()]
-        held.sort(key=lambda pair: pair[0][1])
+        held.sort(key=lambda pair: pair[0][3])
         self._size = sum(entry[2] for entry, _ in held)
-        sized = ((each.party, size, (each, result)) for (result, _, size), each in held)
+        sized = ((each.party, size, (each, result)) for (result, _, size, _), each in held)
         for conversation, result in to_shed(sized, self._max_size):
             if result is not newest:  # Even a huge result can be taken at once.
                 self._drop(conversation, result, "the inbox is full")

@@ -19,7 +19,9 @@ from toolrt._names import portable_name
 from toolrt._tasks import Tasks, resolve, wait_out
 
 # What models leave round a name: their chat template's namespace, a counter, a control token.
-_DECORATED = re.compile(r"(?s)(?:(?:functions?|tools?|default_api)[.:])?(.*?)(?::\d+)?\s*(?:<\|.*)?")
+_DECORATED = re.compile(
+    r"(?s)(?:(?:functions?|tools?|default_api)[.:])?(.*?)(?::\d+)?\s*(?:<\|.*)?"
+)
 _MAX_NAME = 200
 
 
@@ -175,7 +177,11 @@ class Catalog:
     def find(self, name: str, userdata: object) -> AnyTool | None:
         """Give the tool on offer that has this name, or the only one that it can mean."""
         tool = self.by_name.get(name)
-        if tool is None and len(name) <= _MAX_NAME and (match := _DECORATED.fullmatch(name.strip())):
+        if (
+            tool is None
+            and len(name) <= _MAX_NAME
+            and (match := _DECORATED.fullmatch(name.strip()))
+        ):
             tool = self.by_name.get(match[1])
             if tool is None:
                 bare = match[1].casefold()

@@ -128,7 +128,11 @@ async def test_a_private_inbox_goes_with_its_session():
     class Output(dict):
         pass
 
-    async with Runtime([tool(lambda: Output(), name="make")]) as rt:
+    @tool
+    async def make():
+        return Output()
+
+    async with Runtime([make]) as rt:
         async with rt.session() as session:
             handle = session.submit("make")
         output = weakref.ref((await handle.reply()).output)
