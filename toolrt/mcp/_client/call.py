@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -188,4 +189,9 @@ def _conversation_of(ctx: RunContext) -> str | None:
     name = ctx.session_id
     if name is None:
         name = _private_ids.setdefault(ctx.session, secrets.token_hex(16))
-    return hashlib.sha256(json.dumps([ctx.tenant, name]).encode()).hexdigest()[:32]
+    return _digest(ctx.tenant, name)
+
+
+@lru_cache(maxsize=1024)
+def _digest(tenant: str | None, name: str) -> str:
+    return hashlib.sha256(json.dumps([tenant, name]).encode()).hexdigest()[:32]

@@ -36,6 +36,13 @@ class Descriptor:
             os.read, self._fd, _READ_BYTES, abandon_on_cancel=True, limiter=self._threads
         )
 
+    def write_now(self, data: bytearray) -> int:
+        """Write what fits without waiting, and give its length. `write` reports any failure."""
+        try:
+            return os.write(self._fd, data) if self._polled else 0
+        except OSError:
+            return 0
+
     async def write(self, data: bytearray) -> None:
         rest = memoryview(data)
         while rest:

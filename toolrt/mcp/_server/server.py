@@ -12,9 +12,11 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server import InitializationOptions, NotificationOptions
 from mcp.server.auth.settings import AuthSettings
+from mcp.server.context import CallNext, ServerMiddleware
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from mcp.server.subscriptions import ListenHandler
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
+from opentelemetry import trace
 
 from toolrt import Runtime, Tool, Toolset
 from toolrt.mcp._server import http, stdio, wire
@@ -85,7 +87,7 @@ class Server:
         add("server/discover", types.RequestParams, self._discover)
         add("tools/list", types.PaginatedRequestParams, self._service.list_tools)
         add("tools/call", types.CallToolRequestParams, self._service.call_tool)
-        self.sdk.middleware.insert(0, changes)
+        self.sdk.middleware[:] = [changes, *map(_while_tracing, self.sdk.middleware)]
         self.sdk.middleware.append(RequestStateBoundary(sealing, default_audience=name))
 
     async def serve_stdio(self, *, ready: Callable[[], object] = lambda: None) -> None:
@@ -212,6 +214,17 @@ class Server:
 
     def _forget_schemas(self) -> None:
         vars(self).pop("_schemas", None)
+
+
+def _while_tracing(spans: ServerMiddleware[Any]) -> ServerMiddleware[Any]:
+    """The SDK's only middleware makes spans, at a tenth of a call's cost even if none is kept."""
+
+    def middleware(ctx: Context, call_next: CallNext) -> Any:
+        idle = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+        passing_on = ctx.meta is not None and "traceparent" in ctx.meta
+        return call_next(ctx) if idle and not passing_on else spans(ctx, call_next)
+
+    return middleware
 
 
 class _Announcing(mcp.server.Server[str]):

@@ -86,8 +86,11 @@ class _Writer(ObjectSendStream[SessionMessage]):
             await self.flushed.wait()
         self._buffer += _MESSAGES.dump_json(message, by_alias=True, exclude_unset=True)
         self._buffer += b"\n"
-        self.flushed.clear()
-        self._filled.set()
+        if self.flushed.is_set():  # Nothing is ahead of it, so it need not wait for `run`.
+            del self._buffer[: self._sink.write_now(self._buffer)]
+        if self._buffer:
+            self.flushed.clear()
+            self._filled.set()
         if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
             self._unanswered.discard(message.id)
 
