@@ -22,7 +22,7 @@ from toolrt._reports import CallReport, CallSnapshot, ToolStats
 from toolrt._results.command import CommandResult
 from toolrt._results.media import Audio, File, Image, Media
 from toolrt._results.messages import Messages
-from toolrt._results.result import Status, ToolResult
+from toolrt._results.result import Sourced, Status, ToolResult
 from toolrt._runtime import Runtime
 from toolrt._schedule.unknown import UnknownCall
 from toolrt._session import Session, keep_results
@@ -56,6 +56,7 @@ __all__ = [
     "RunContext",
     "Runtime",
     "Session",
+    "Sourced",
     "Status",
     "Tool",
     "ToolCall",

@@ -11,7 +11,7 @@ from toolrt._log import clip
 from toolrt._results.content import render
 from toolrt._results.media import Media
 from toolrt._results.messages import Messages
-from toolrt._results.result import Status, ToolResult
+from toolrt._results.result import Sourced, Status, ToolResult
 from toolrt._schedule.memory import Remembered
 from toolrt._schedule.policy import Verdict
 from toolrt._schedule.unknown import CallRecord
@@ -49,12 +49,17 @@ class Outcomes:
     def returned(self, call: Call, output: Any) -> ToolResult:
         content = output
         parts: tuple[Media, ...] = ()
+        source = None
         if type(output) is not str:
             content, parts = self._render(call, output)
+            if issubclass(type(output), Sourced):
+                source = self._source_of(call, output)
         if len(content) > (call.tool.max_content_chars or self._max_chars):
             call.uncut_size = len(content)
             content = self._cut(call, content, call.tool.max_content_chars)
-        return ToolResult(call.id, call.name, _OK, content, output, parts)
+        result = ToolResult(call.id, call.name, _OK, content, output, parts)
+        result.source = source
+        return result
 
     def running(self, call: Call, update: ToolResult) -> ToolResult:
         """Turn what `returned` made of an update into a result that says it is not the end."""
@@ -196,6 +201,13 @@ class Outcomes:
         except BaseException as error:
             _log.error("result cannot be serialised", error, tool=call.name, call_id=clip(call.id))
             return self._text(call, "unserializable"), ()
+
+    def _source_of(self, call: Named, output: Sourced) -> Any:
+        try:
+            return output.source
+        except Exception as error:
+            _log.error("result has no readable source", error, tool=call.name)
+            return None
 
     def _cut(self, call: Named, content: str, limit: int | None) -> str:
         """Keep the head and the tail, where a command's output has its errors."""

@@ -6,8 +6,9 @@ from mcp import Client, MCPError
 
 from tests.mcp.helpers import both_eras, text
 from tests.mcp.test_toolset import remote, said
-from toolrt import Image, RunContext, Runtime, ToolFlag, tool
+from toolrt import Image, RunContext, Runtime, ToolFlag, ToolResult, tool
 from toolrt.mcp import MCPToolset, Server
+from toolrt.mcp._server import wire
 
 PICTURE = {"type": "image", "data": "cGljdHVyZQ==", "mimeType": "image/png"}
 LOOKUP = types.Tool(
@@ -145,6 +146,13 @@ async def test_what_middleware_or_a_limit_removes_is_not_served():
         result = await client.call_tool("it")
     assert len(text(result)) <= 200
     assert result.structured_content == {"a": 1}
+
+
+async def test_a_stored_result_is_served_as_it_came(start):
+    sent = {"content": [said("One."), said("Two.")], "structuredContent": {"a": 1}}
+    result = await (await start(MCPToolset(answering(sent)))).call("it")
+    answer = wire.answer(ToolResult.from_json(result.to_json()), "2025-11-25")
+    assert answer.items() >= sent.items()
 
 
 async def test_media_is_not_repeated_as_text(start):

@@ -30,6 +30,17 @@ class Status(StrEnum):
     UNKNOWN = "unknown"
 
 
+class Sourced:
+    """A base for an output that was made from other data, such as another server's result."""
+
+    __slots__ = ()
+
+    @property
+    def source(self) -> Any:
+        """That data, as plain JSON, for `ToolResult.source`. None if the output has changed."""
+        raise NotImplementedError
+
+
 # Not frozen, because a frozen dataclass takes a fifth of a whole dispatch to build.
 @dataclass(slots=True)
 class ToolResult:
@@ -50,6 +61,8 @@ class ToolResult:
             one. The model never saw such a call, so it must not be given a reply to it.
         after: The model's message that it followed in a framework's run. A bridge sets it, to
             tell later whether a history has this result, because providers reuse call ids.
+        source: What a `Sourced` output was made from. It is stored with the output, so that a
+            gateway can pass on even a remembered result as it came.
     """
 
     call_id: str
@@ -64,6 +77,7 @@ class ToolResult:
     reused_from: str | None = None
     parent: str | None = None
     after: str | None = field(default=None, compare=False, repr=False)
+    source: Any = field(default=None, compare=False, repr=False)
 
     @property
     def is_error(self) -> bool:
@@ -78,6 +92,8 @@ class ToolResult:
         record["parts"] = [media.dump(part) for part in self.parts]
         if self.after is not None:
             record["after"] = self.after
+        if self.source is not None and self.output is not None:
+            record["source"] = self.source
         return json.dumps(record, separators=(",", ":"))
 
     @classmethod
@@ -95,6 +111,7 @@ class ToolResult:
                 output=record["output"],
                 parts=tuple(media.load(part) for part in record["parts"]),
                 after=record.get("after"),
+                source=record.get("source"),
                 **{key: record[key] for key in _PLAIN},
             )
         except (KeyError, TypeError) as error:

@@ -6,13 +6,23 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from toolrt import Audio, File, Image, Media, OutcomeUnknown, Status, ToolError
-from toolrt.mcp._relay import STATUS, Sourced
+from toolrt import Audio, File, Image, Media, OutcomeUnknown, Sourced, Status, ToolError
+from toolrt.mcp._relay import STATUS
 
 _MEDIA = {"image": Image, "audio": Audio}
 
 
-class MCPText(str, Sourced):
+class _Sent(Sourced):
+    """An output that knows the result that it was made from."""
+
+    _source: dict[str, Any] | None = None
+
+    @property
+    def source(self) -> dict[str, Any] | None:
+        return self._source
+
+
+class MCPText(str, _Sent):
     """A result's text, where the server sent more than that.
 
     Attributes:
@@ -22,7 +32,7 @@ class MCPText(str, Sourced):
     structured: Any = None
 
 
-class _Object(dict[str, Any], Sourced):
+class _Object(dict[str, Any], _Sent):
     """Structured content that the text only repeats. Middleware may change it in place."""
 
     @property
@@ -30,7 +40,7 @@ class _Object(dict[str, Any], Sourced):
         return self._source if self._source and self == self._source["structuredContent"] else None
 
 
-class _Items(list[str | Media], Sourced):
+class _Items(list[str | Media], _Sent):
     """Media, and any text between them."""
 
     original: list[str | Media]
@@ -59,7 +69,7 @@ def output_of(result: dict[str, Any]) -> Any:
         output.original = items
     else:
         output = _text_or_value(text, structured)
-    if isinstance(output, Sourced):
+    if isinstance(output, _Sent):
         output._source = {
             key: result[key] for key in ("content", "structuredContent") if key in result
         }

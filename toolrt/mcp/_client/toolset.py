@@ -21,7 +21,7 @@ from toolrt.mcp._client.output import output_of
 from toolrt.mcp._relay import DECLARED
 
 _HINTS = {"read_only": "readOnlyHint", "idempotent": "idempotentHint"}
-_KEPT = {"name", "annotations", "icons", "output_schema"}
+_KEPT = {"name", "annotations", "icons"}
 
 
 class MCPToolset(Toolset):
@@ -207,6 +207,7 @@ class MCPToolset(Toolset):
             "name": self.prefix + remote.name,
             "description": remote.description or remote.title or "",
             "title": remote.title,
+            "output_schema": remote.output_schema,
         }
         if self._trusting:
             options |= {option: hints[hint] for option, hint in _HINTS.items() if hint in hints}

@@ -10,7 +10,7 @@ from mcp_types.version import LATEST_MODERN_VERSION, is_version_at_least
 from pydantic_core import from_json
 
 from toolrt import Media, Tool, ToolResult, portable_name
-from toolrt.mcp._relay import DECLARED, STATUS, Sourced
+from toolrt.mcp._relay import DECLARED, STATUS
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
@@ -40,7 +40,7 @@ def declaration(tool: Tool[Any, Any, Any], version: str = LATEST_MODERN_VERSION)
     own = {"readOnlyHint": tool.read_only, "idempotentHint": tool.idempotent}
     if hints := {**hints, **{hint: True for hint, holds in own.items() if holds}}:
         declared["annotations"] = hints
-    if (output := declared.pop("outputSchema", None)) is not None:
+    if given and (output := tool.output_schema) is not None:
         if is_version_at_least(version, "2026-07-28"):
             declared["outputSchema"] = output
         elif output.get("type") == "object":
@@ -68,8 +68,8 @@ def answer(result: ToolResult, version: str) -> dict[str, Any]:
         blocks.insert(0, {"type": "text", "text": text})
     answer = {"resultType": "complete", "content": blocks, "isError": False}
     any_value = is_version_at_least(version, "2026-07-28")
-    source = result.output.source if isinstance(result.output, Sourced) else None
-    if source is not None:  # Another server's result goes on as it came.
+    if isinstance(source := result.source, dict) and "content" in source:
+        # Another server's result goes on as it came.
         if is_version_at_least(version, "2025-06-18") and _is_whole(result.content, source):
             answer["content"] = source["content"]
         structured = source.get("structuredContent")
