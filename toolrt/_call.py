@@ -286,7 +286,7 @@ class Call:
 
     __slots__ = (  # noqa: RUF023
         "number", "id", "name", "session", "arrived", "turn", "context", "parent", "parent_id",
-        "tool", "text", "args", "rules", "middleware",
+        "tool", "text", "args", "rules", "middleware", "on_progress",
         "state", "cancellable", "stop",
         "task", "returned",
         "uncut_size",
@@ -332,6 +332,9 @@ class Call:
         self.state = NEW
         self.cancellable = False  # CANCELLABLE, and not yet committed.
         self.stop: Status | None = None  # Why it was asked to stop. The first reason stands.
+
+        # Written by the engine: the caller's listener, until there is progress to report.
+        self.on_progress: Callable[[Any], object] | None = None
 
         # Written by the runner.
         self.task: asyncio.Task[None] | None = None
@@ -387,7 +390,7 @@ class Call:
 
     def let_go(self) -> None:
         """Drop what refers back to the call, so that freeing it needs no garbage collection."""
-        self.context = self.parent = self.turn = None
+        self.context = self.parent = self.turn = self.on_progress = None
         self.middleware = ()
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from toolrt import _log
@@ -37,7 +37,7 @@ from toolrt._call import (
 )
 from toolrt._define.tool import AnyTool
 from toolrt._errors import ClosedError
-from toolrt._events import CallFinished, CallProgress, CallStarted, Events, Subscription
+from toolrt._events import CallFinished, CallProgress, CallStarted, Events, Listener, Subscription
 from toolrt._history import History
 from toolrt._inbox import Inbox
 from toolrt._outcomes import Outcomes
@@ -138,6 +138,7 @@ class Engine:
         call_id: str | None,
         turn: Turn | None,
         may_be_eager: bool,
+        on_progress: Callable[[CallProgress], object] | None = None,
         tool: AnyTool | None = None,
         middleware: tuple[Middleware, ...] = (),
     ) -> Call:
@@ -166,6 +167,7 @@ class Engine:
         name = name if tool is None else tool.name
         parent = tasks.current.get()
         call = Call(call_id, name, session, tasks.now(), turn, copy_context(), parent, middleware)
+        call.on_progress = on_progress
         if turn is not None:
             self.scheduler.open_turn(call)
         # A redelivery is answered even if its tool has been removed since.
@@ -212,6 +214,9 @@ class Engine:
                 replied = self.inbox.next_result(original)
                 replied.add_done_callback(lambda _: self.scheduler.end_wait(parent, original))
         self.inbox.add_reader(original, is_caller=True)
+        if call.on_progress is not None and original.reply is None:
+            self._subscribe_caller(original)
+            original.on_progress = call.on_progress
         if original.session is not call.session:
             self._extras_of(original).sessions.add(call.session)
         if call.turn is not None and original.reply is None:
@@ -380,15 +385,25 @@ class Engine:
         return [] if call.concluded else self._extras_of(call).listeners
 
     def is_heard(self, call: Call) -> bool:
-        return bool(self.events.listeners or call.session.listeners or call in self._extras)
+        listeners = self.events.listeners or call.session.listeners or call.on_progress
+        return bool(listeners or call in self._extras)
 
     def progress(
         self, call: Call, message: str | None, done: float | None, total: float | None
     ) -> None:
         if call.state is RUNNING and not call.concluded and self.is_heard(call):
-            own = self._extras[call].listeners if call in self._extras else []
+            self._subscribe_caller(call)
+            own = []
+            if (extras := self._extras.get(call)) is not None:
+                own = extras.listeners + extras.callers if call.readers else extras.listeners
             event = CallProgress(*_header(call), message, done, total)
             self.events.emit(call.session.listeners + own, event, call.session, call)
+
+    def _subscribe_caller(self, call: Call) -> None:
+        """Subscribe its `on_progress`. That is put off until now, as few calls report any."""
+        if (listener := call.on_progress) is not None:
+            call.on_progress = None
+            self.events.subscribe(self._extras_of(call).callers, cast(Listener, listener))
 
     @step
     def update(self, call: Call, value: Any) -> None:
@@ -535,11 +550,12 @@ class Engine:
 class _Extras:
     """What few calls have, until their final result."""
 
-    __slots__ = ("finishers", "listeners", "sessions")
+    __slots__ = ("callers", "finishers", "listeners", "sessions")
 
     def __init__(self) -> None:
         self.finishers: list[Callable[[ToolResult], object]] = []  # From instruments.
         self.listeners: list[Subscription] = []  # They hear its progress alone.
+        self.callers: list[Subscription] = []  # The same, while its reply is awaited.
         self.sessions: set[SessionState] = set()  # Other sessions that have redelivered it.
 
 

@@ -244,15 +244,19 @@ class Inbox:
     # Receipts
 
     @contextmanager
-    def transaction(self, conversation: Conversation) -> Iterator[None]:
+    def transaction(self, conversation: Conversation) -> Iterator[Callable[[], None]]:
         """See `keep_results`."""
         block = _Block(object(), self._tasks.current.get())
         given = conversation.blocks[block.name] = {}
         outer = _blocks.get()
         _blocks.set((*outer, block))
         ended_well = False
+
+        def put_back() -> None:
+            self.put_back(conversation, list(given.values()))
+
         try:
-            yield
+            yield put_back
             ended_well = True
         finally:
             # Not `reset`: an async generator's block may end in another context than it began in.
@@ -262,7 +266,8 @@ class Inbox:
                 for result in given.values():
                     self._give(conversation, result, True, outer)
             else:
-                self.put_back(conversation, list(given.values()))
+                put_back()
+            given.clear()
 
     def _give(
         self,

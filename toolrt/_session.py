@@ -14,7 +14,7 @@ from toolrt._define.options import ToolFlag
 from toolrt._define.tool import Tool
 from toolrt._engine import Engine
 from toolrt._errors import CancelUnknownError, NotCancellableError
-from toolrt._events import Listener
+from toolrt._events import CallProgress, Listener
 from toolrt._handle import CallHandle
 from toolrt._lifetime import Sessions, awaited_calls
 from toolrt._reports import CallSnapshot, snapshot_fields
@@ -56,15 +56,22 @@ class Session(Generic[UserData]):
         return self._state.userdata  # type: ignore[no-any-return]
 
     async def call(
-        self, name: str | ToolCall, arguments: Arguments = None, *, call_id: str | None = None
+        self,
+        name: str | ToolCall,
+        arguments: Arguments = None,
+        *,
+        call_id: str | None = None,
+        turn: Turn | None = None,
+        on_progress: Callable[[CallProgress], object] | None = None,
     ) -> ToolResult:
         """Run one call and give its reply. Nothing that the model or the body does raises here.
 
         If the awaiting task is cancelled, a CANCELLABLE call is cancelled and any other finishes;
-        either way the reply goes to `take_updates()`.
+        either way the reply goes to `take_updates()`. `turn` is as for `submit`. `on_progress`
+        hears this call's progress while its reply is awaited.
         """
         engine = self._engine
-        call = engine.submit(self._state, name, arguments, call_id, None, True)
+        call = engine.submit(self._state, name, arguments, call_id, turn, True, on_progress)
         try:
             if call.reply is None:
                 await queue_behind(call)
@@ -126,7 +133,7 @@ class Session(Generic[UserData]):
         """
         engine = self._engine
         call = engine.submit(
-            self._state, name, arguments, call_id, turn, False, tool, tuple(middleware)
+            self._state, name, arguments, call_id, turn, False, None, tool, tuple(middleware)
         )
         engine.inbox.remove_reader(call)
         return CallHandle(call, engine)
@@ -307,11 +314,12 @@ class Session(Generic[UserData]):
         await self.aclose()
 
 
-def keep_results(session: Session[Any]) -> AbstractContextManager[None]:
+def keep_results(session: Session[Any]) -> AbstractContextManager[Callable[[], None]]:
     """Count the results that a `with` block is given as received only if the block ends well.
 
     If it raises or is cancelled, the replies and updates that it got from this conversation, in its
-    own task or any that it started, go back to `take_updates()`.
+    own task or any that it started, go back to `take_updates()`. It gives a function that
+    sends them back at once, for a block that gives up without an exception.
     """
     session._engine.tasks.require_loop()
     return session._engine.inbox.transaction(session._state.conversation)

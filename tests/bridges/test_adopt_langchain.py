@@ -91,6 +91,12 @@ async def crash() -> str:
     raise KeyError("password")
 
 
+@tool
+async def quiet():
+    """Say nothing."""
+    return []
+
+
 class Seat(BaseModel):
     row: int
 
@@ -112,7 +118,7 @@ class Book(BaseTool):
 
 
 shout = Tool("shout", str.upper, "Shout.")
-TOOLS = [forecast, whoami, recall, draw, note, ask, finish, crash, Book(), shout]
+TOOLS = [forecast, whoami, recall, draw, note, ask, finish, crash, quiet, Book(), shout]
 
 
 class Events(AsyncCallbackHandler):
@@ -164,6 +170,7 @@ async def observe(request, tools=(), middleware=()):
         call("ask", question="Sure?"),
         call("finish"),
         call("crash"),
+        call("quiet"),
         call("book", row=1),
         call("book", row=13),
         call("shout", __arg1="hey"),

@@ -50,6 +50,10 @@ async def crash():
     raise KeyError("password")
 
 
+async def quiet():
+    return ""
+
+
 async def slow():
     await asyncio.Future()
 
@@ -95,7 +99,7 @@ def make_tools():
     refund = named("refund", pay, needs_approval=True)
     clerk = Agent(name="clerk", model=ScriptedModel(script), tools=[refund])
     return [
-        *map(function_tool, [forecast, whoami, draw, crash]),
+        *map(function_tool, [forecast, whoami, draw, crash, quiet]),
         named("explained", crash, failure_error_function=lambda ctx, error: f"No: {error}"),
         named("fatal", crash, failure_error_function=None),
         named("slow", slow, timeout=0.001),
@@ -145,7 +149,7 @@ async def observe(request, agent):
     [
         call("forecast", city="Tromsø", days=2),
         *map(call, ["whoami", "draw", "crash", "explained", "fatal", "slow", "too_slow"]),
-        *map(call, ["receipt", "echo"]),
+        *map(call, ["receipt", "echo", "quiet"]),
         *(call("pay", euros=euros) for euros in (5, 500, "500")),
         *(call("guarded", euros=euros) for euros in (5, 13)),
         call("secret", city="Oslo", days=1),

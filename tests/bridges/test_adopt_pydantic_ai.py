@@ -82,12 +82,16 @@ async def crash():
     raise KeyError("password")
 
 
+async def quiet():
+    pass
+
+
 def rename(ctx, definition):
     return replace(definition, name=f"draw_for_{ctx.deps}")
 
 
 TOOLS = [
-    *map(Tool, [forecast, whoami, draw, book, pay, later, crash]),
+    *map(Tool, [forecast, whoami, draw, book, pay, later, crash, quiet]),
     Tool(picky, max_retries=2, strict=True, metadata={"team": "a"}),
     Tool(pay, name="refund", requires_approval=True, args_validator=positive, sequential=True),
     Tool(slow, timeout=0.001),
@@ -140,6 +144,7 @@ async def observe(calls, **options):
         [("pay", {"euros": 500})],
         [("refund", {"euros": -5}), ("refund", {"euros": 5})],
         [("later", {})],
+        [("quiet", {})],
         [("slow", {})],
         [("crash", {})],
         [("draw_for_alice", {}), ("hidden", {})],

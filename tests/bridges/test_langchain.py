@@ -244,19 +244,41 @@ async def test_a_chunk_is_judged_by_its_text(start, text, runs, reason):
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
-@pytest.mark.parametrize("is_serial", [False, True])
-async def test_another_process_can_resume_without_repeating_a_call(serve, durability, is_serial):
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_another_session_resumes_without_repeating_a_call(
+    start, host_type, durability, restarts
+):
     book, pay = Gate(is_open=True), Gate("pay", needs_approval=True, is_open=True)
-    first, second = [await serve(book.tool, pay.tool, is_serial=is_serial) for _ in range(2)]
-    second.graph.checkpointer = first.saver
-    first.script.append([call("book", "a"), call("pay", "b")])
-    await first.graph.ainvoke(HELLO, THREAD, durability=durability)
-    await settle()
-    assert len((await second.graph.aget_state(THREAD)).interrupts) == 1
-    await second.run(Command(resume=APPROVE))
+    runtime = await start(book.tool, pay.tool)
+    async with runtime.session("alice") as session:
+        first = host_type(session, is_serial=restarts)
+        first.script.append([call("book", "a"), call("pay", "b")])
+        await first.graph.ainvoke(HELLO, THREAD, durability=durability)
+    if restarts:
+        runtime = await start(book.tool, pay.tool)
+    async with runtime.session("alice") as session:
+        second = host_type(session)
+        second.graph.checkpointer = first.saver
+        assert len((await second.graph.aget_state(THREAD)).interrupts) == 1
+        await second.run(Command(resume=APPROVE))
+        assert session.take_updates() == []
     assert (book.calls, pay.calls) == (["a"], ["b"])
-    text = second.requests[-1].outputs["a"].text
-    assert text == "book got seat 1" or "may have taken effect" in text
+    assert second.requests[-1].outputs["a"] == ("book got seat 1", False)
+    assert second.requests[-1].text.count("book got seat 1") == 1
+
+
+@pytest.mark.parametrize("host_type", [LangGraph], indirect=True)
+async def test_a_call_whose_result_is_gone_is_not_repeated(serve):
+    book, pay = Gate(), Gate("pay", needs_approval=True, is_open=True)
+    host = await serve(book.tool, pay.tool)
+    await host.begin(call("book", "a"), call("pay", "b"))
+    await host.idle()
+    book.open.set()
+    await settle()
+    assert len(host.session.take_updates()) == 1
+    await host.run(Command(resume=APPROVE))
+    assert book.calls == ["a"]
+    assert "may have taken effect" in host.requests[-1].outputs["a"].text
 
 
 @pytest.mark.parametrize("host_type", [LangGraph], indirect=True)

@@ -164,6 +164,28 @@ async def test_a_failure_keeps_the_order_and_leaves_earlier_runs_alone(serve):
 
 
 @with_runs
+async def test_keep_results_can_give_up_without_an_exception(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.script.append([call("book")])
+    with keep_results(host.session) as put_back:
+        await host.run()
+        put_back()
+    assert [result.call_id for result in host.session.take_updates()] == ["c1"]
+
+
+@pytest.mark.parametrize("host_type", [OpenAIAgents, PydanticAI, StatelessLangChain])
+async def test_what_keep_results_gives_a_runtime_reaches_no_other_user(start, host_type):
+    runtime = await start(Gate(is_open=True).tool)
+    alice, bob = host_type(runtime), host_type(runtime)
+    alice.script += [call("book", seat=111)], fail
+    with pytest.raises(ConnectionError), keep_results(runtime):
+        await alice.run()
+    await bob.ask(call("book", seat=2))
+    assert "seat 111" not in (await bob.chat()).text
+    await bob.close()
+
+
+@with_runs
 async def test_a_lost_reply_is_not_taken_for_an_earlier_one_with_its_id(serve):
     host = await serve(Gate(is_open=True).tool)
     await host.ask(call("book"))

@@ -228,6 +228,23 @@ async def test_putting_back_wakes_a_reader(start):
     assert await reader == taken
 
 
+async def test_each_caller_hears_the_progress_of_its_call_until_the_reply(start):
+    probe, first, second = Probe(), [], []
+    rt = await start(probe.tool)
+    callers = [
+        asyncio.ensure_future(rt.call("job", {"n": 1}, call_id="same", on_progress=heard.append))
+        for heard in (first, second)
+    ]
+    await probe.started(1)
+    probe.contexts[1].progress("begun")
+    await probe.contexts[1].update("halfway")
+    await asyncio.gather(*callers)
+    probe.contexts[1].progress("too late")
+    probe.finish(1)
+    assert [event.message for event in first] == ["begun", "halfway"]
+    assert second == first
+
+
 async def test_a_handle_hears_the_progress_of_its_own_call_alone(start):
     probe = Probe()
     rt = await start(probe.tool)

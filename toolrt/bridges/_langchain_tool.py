@@ -24,12 +24,12 @@ from toolrt import (
 from toolrt._extras import requires_extra
 from toolrt.bridges._langchain_history import UNANSWERED, is_finished, name_of, turn_of
 from toolrt.bridges._langchain_run import Attempt, GraphRun, graph_run
-from toolrt.bridges._received import reply_of
 from toolrt.bridges._shared import (
     Declared,
     Failure,
     Framework,
     Output,
+    Setting,
     error_of,
     invalid,
     media,
@@ -109,11 +109,8 @@ class SessionTool(BaseTool):
         work = partial(self._answer, invocation, run)
         if self.original is not None:  # It tells the callbacks itself.
             return await work()
-        token = _work.set(work)
-        try:
+        with Setting(_work, work):
             return await super().arun(tool_input, *args, **options)
-        finally:
-            _work.reset(token)
 
     async def _arun(self, /, *_: Any, **__: Any) -> Any:
         return await _work.get()()
@@ -189,8 +186,7 @@ class SessionTool(BaseTool):
         graph: Any = run and (invocation.runtime or get_runtime())
         turn = run.turns[self.session, message.id or id(message)] if run and message else None
         with LANGCHAIN.calling(invocation):
-            handle = self.session.submit(invocation.call, turn=turn)
-        return await reply_of(handle, report if graph else None)
+            return await self.session.call(invocation.call, turn=turn, on_progress=graph and report)
 
     def _output(self, result: ToolResult, invocation: Invocation) -> Any:
         call = invocation.call

@@ -4,8 +4,7 @@ Importing this module wraps `AgentRunner.run`, `AgentRunner.run_streamed` and
 `RealtimeSession.on_event`, for the process.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from toolrt import ToolResult
 from toolrt._extras import requires_extra
 from toolrt.bridges._received import Run
+from toolrt.bridges._shared import Setting
 
 with requires_extra("openai-agents"):
     from agents import RunResult, RunResultStreaming
@@ -58,15 +58,6 @@ class Items(NamedTuple):
         return str(result.after).isdigit() and self.answers(result.call_id) > int(str(result.after))
 
 
-@contextmanager
-def _inside(run: Run) -> Iterator[Run]:
-    token = current.set(run)
-    try:
-        yield run
-    finally:
-        current.reset(token)
-
-
 def _follow_runs() -> None:
     run, run_streamed, on_event = (
         AgentRunner.run,
@@ -76,7 +67,7 @@ def _follow_runs() -> None:
 
     @wraps(run)
     async def follow(*args: Any, **options: Any) -> RunResult:
-        with _inside(Run(current.get())) as followed:
+        with Setting(current, followed := Run(current.get())):
             try:
                 result = await run(*args, **options)
                 followed.commit()
@@ -92,7 +83,7 @@ def _follow_runs() -> None:
                 followed.commit()
             followed.end()
 
-        with _inside(Run(current.get())) as followed:
+        with Setting(current, followed := Run(current.get())):
             result = run_streamed(*args, **options)
         assert result.run_loop_task is not None
         result.run_loop_task.add_done_callback(on_end)
@@ -105,7 +96,7 @@ def _follow_runs() -> None:
             vars(session)["_toolrt_response"] = Run()
         if event.type != "function_call":
             return await on_event(session, event)
-        with _inside(vars(session).setdefault("_toolrt_response", Run())):
+        with Setting(current, vars(session).setdefault("_toolrt_response", Run())):
             return await on_event(session, event)
 
     AgentRunner.run, AgentRunner.run_streamed = follow, follow_stream  # type: ignore[method-assign]

@@ -4,17 +4,12 @@ A run that fails, or is dropped, returns no history, although its tools have had
 results then go back to their sessions. Each bridge tells a `Run` how its framework's run has ended.
 """
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Container, Hashable
 from functools import cache
 from typing import Any, Protocol
 
-from toolrt import CallHandle, CallProgress, Runtime, Session, ToolResult, Turn
-
-_kept: ContextVar["Run | None"] = ContextVar("toolrt.bridges.keep_results", default=None)
+from toolrt import Runtime, Session, ToolResult, Turn
 
 
 class History(Protocol):
@@ -35,16 +30,16 @@ class Run:
     def __init__(self, outer: "Run | None" = None) -> None:
         self.turns: defaultdict[Hashable, Turn] = defaultdict(Turn)  # The current ones.
         self.has_ended = False
-        self._outer = outer or _kept.get()
+        self._outer = outer
         self._given: defaultdict[Session[Any], list[ToolResult]] = defaultdict(list)
 
     def give(self, session: Session[Any], result: ToolResult, after: str) -> None:
         """Note a result that is about to enter the history, at the point that `after` names."""
         if self.has_ended:
             session.put_back([result])
-        # A runtime may serve many users, whose models may use the same call ids.
-        elif not isinstance(session, Runtime):
-            result.after = after
+            return
+        result.after = after
+        if not isinstance(session, Runtime):  # Its users' models may use the same call ids.
             self._given[session].append(result)
 
     def commit(self) -> None:
@@ -60,21 +55,6 @@ class Run:
         for session, results in self._given.items():
             session.put_back(results)
         self._given.clear()
-
-
-async def reply_of(
-    handle: CallHandle, report: Callable[[CallProgress], object] | None = None
-) -> ToolResult:
-    """Wait for a call's reply, and report its progress. A cancel stops a CANCELLABLE call."""
-    stop_reporting = None if report is None else handle.watch_progress(report)
-    try:
-        return await handle.reply()
-    except asyncio.CancelledError:
-        handle.interrupt()
-        raise
-    finally:
-        if stop_reporting is not None:
-            stop_reporting()
 
 
 def take_news(session: Session[Any], history: History, run: Run | None = None) -> list[ToolResult]:
@@ -93,17 +73,3 @@ def take_news(session: Session[Any], history: History, run: Run | None = None) -
         if run is not None:
             run.give(session, result, after)
     return news
-
-
-@contextmanager
-def keep_results(session: Session[Any]) -> Iterator[Callable[[], None]]:
-    """If the block raises or is cancelled, send what its runs received to `take_updates()`."""
-    run = Run()
-    token = _kept.set(run)
-    try:
-        yield run.end
-    except BaseException:
-        run.end()
-        raise
-    finally:
-        _kept.reset(token)

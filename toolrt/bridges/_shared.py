@@ -1,7 +1,7 @@
 """What every bridge needs: a session's tools in a framework's form, and the reverse."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -78,6 +78,21 @@ def declare(offered: Tool) -> Declared:
     return Declared(offered, function["name"], function["parameters"])
 
 
+class Setting:
+    """Sets a context variable for a `with` block."""
+
+    __slots__ = ("_token", "_value", "_variable")
+
+    def __init__(self, variable: ContextVar[Any], value: object) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        self._variable.reset(self._token)
+
+
 class Framework(Generic[Context, Native]):
     """A bridge has one of these: it carries the framework's context to a body, and adopts tools."""
 
@@ -85,14 +100,9 @@ class Framework(Generic[Context, Native]):
         self._name = name
         self._context: ContextVar[Context | None] = ContextVar(f"toolrt: {name}", default=None)
 
-    @contextmanager
-    def calling(self, context: Context) -> Iterator[None]:
+    def calling(self, context: Context) -> AbstractContextManager[None]:
         """Give this context to the bodies of the calls that are submitted in the block."""
-        token = self._context.set(context)
-        try:
-            yield
-        finally:
-            self._context.reset(token)
+        return Setting(self._context, context)
 
     def context(self) -> Context | None:
         """Give the context of this body's call, or None if the framework did not make it."""

@@ -72,7 +72,7 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         # Not `async def`: LangChain's tracing wrapper would then visit a thread first, even with
         # tracing off, and the calls of one turn would reach the session in any order.
         current = self._offered.get(request.tool_call["name"])
-        if current is not None and current is not request.tool:
+        if current is not None and isinstance(request.tool, SessionTool | None):
             request = request.override(tool=current)
         return handler(request)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +13,7 @@ from toolrt import Session, ToolCall, ToolOptions, ToolResult
 from toolrt._extras import requires_extra
 from toolrt.bridges._openai_agents_adopt import AGENTS, WITHHELD, body_of
 from toolrt.bridges._openai_agents_run import Items, current, run_of
-from toolrt.bridges._received import reply_of, take_news
+from toolrt.bridges._received import take_news
 from toolrt.bridges._shared import Declared, Failure, Mirror, Only, error_of, output_of
 from toolrt.providers import Texts, call_finished, openai_responses
 
@@ -52,6 +52,8 @@ class SessionAgent(Agent[Context]):
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
+        if isinstance(self.only, Iterator):  # A clone reads it again.
+            self.only = list(self.only)
         self._mirror = Mirror(self.tool_session, partial(_convert, self.tool_session), self.only)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Context]) -> list[Tool]:
@@ -170,8 +172,7 @@ class _Invoker:
         cut_off = not self._is_finished(ctx, arguments)
         call = ToolCall(name, arguments, ctx.tool_call_id, cut_off, approved)
         with AGENTS.calling(ctx):
-            handle = session.submit(call, turn=run.turns[session] if run else None)
-        result = await reply_of(handle)
+            result = await session.call(call, turn=run.turns[session] if run else None)
         if run is not None:
             kept = result
             if _has_output_guardrails(ctx) and not result.is_error:  # An update would pass them.

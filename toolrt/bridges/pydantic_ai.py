@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, Self, Unpack
 
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 import toolrt
-from toolrt import CallProgress, Session, Status, ToolCall, ToolOptions, ToolResult
+from toolrt import CallProgress, Session, Status, ToolCall, ToolOptions
 from toolrt._extras import requires_extra
 from toolrt.bridges._pydantic_ai_history import (
     Messages,
@@ -23,7 +23,7 @@ from toolrt.bridges._pydantic_ai_history import (
     part_of,
     update_part,
 )
-from toolrt.bridges._received import Run, reply_of, take_news
+from toolrt.bridges._received import Run, take_news
 from toolrt.bridges._shared import (
     Declared,
     Failure,
@@ -154,28 +154,23 @@ class SessionToolset(AbstractToolset[Any]):
         approved = ctx.tool_call_approved or None
         call = ToolCall(tool.name, arguments, ctx.tool_call_id, cut_off, approved)
         with _PYDANTIC_AI.calling(ctx):
-            handle = self._session.submit(call, turn=self._run.turns[self._session])
-        result = await reply_of(handle, report)
+            turn = self._run.turns[self._session]
+            result = await self._session.call(call, turn=turn, on_progress=report)
 
-        error = error_of(result)
         if result.status is Status.NEEDS_APPROVAL:
             if tool.original is not None and tool.original.args_validator is not None:
                 await _validated(tool.original, tool_args, ctx)  # Nobody is asked in vain.
             raise ApprovalRequired
-        if isinstance(error, _PAUSES):
+        if isinstance(error := error_of(result), _PAUSES):
             raise error
         self._run.give(self._session, result, name_of(response))
+        if error and (tool.original is not None or isinstance(error, ModelRetry | ToolFailed)):
+            raise error
         if result.is_error:
-            _fail(result, error, is_adopted=tool.original is not None)
+            raise (ModelRetry if result.status is Status.INVALID else ToolFailed)(text_of(result))
         if tool.original is not None and (output := output_of(result)) is not None:
             return output.value
         return content_of(result)
-
-
-def _fail(result: ToolResult, error: Exception | None, is_adopted: bool) -> NoReturn:
-    if error is not None and (is_adopted or isinstance(error, ModelRetry | ToolFailed)):
-        raise error
-    raise (ModelRetry if result.status is Status.INVALID else ToolFailed)(text_of(result))
 
 
 class _Unchecked:
