@@ -1,6 +1,8 @@
 import asyncio
 
 import pytest
+from opentelemetry.sdk._logs import LoggerProvider
+from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -83,3 +85,31 @@ async def test_payloads_are_recorded_when_asked_for(start, otel):
     assert known["gen_ai.tool.call.arguments"] == '{"word":"known"}'
     assert known["gen_ai.tool.call.result"] == "a meaning"
     assert "gen_ai.tool.call.result" not in other
+
+
+async def test_an_exception_is_an_event_of_its_span_in_its_conversation(start, otel):
+    logs, exporter = LoggerProvider(), InMemoryLogRecordExporter()
+    logs.add_log_record_processor(SimpleLogRecordProcessor(exporter))
+    instrument = OpenTelemetry(*otel.providers, logger_provider=logs)
+    rt = await start(lookup, userdata=otel.tracer, instruments=[instrument])
+    async with rt.session("chat-7") as session:
+        await session.call_all([ToolCall("lookup", {"word": w}, w) for w in ("known", "other")])
+
+    span = otel.spans()["other"]
+    assert span.attributes["gen_ai.conversation.id"] == "chat-7"
+    [event] = [log.log_record for log in exporter.get_finished_logs()]
+    assert (event.event_name, event.severity_number.value) == ("gen_ai.execute_tool.exception", 13)
+    assert (event.trace_id, event.span_id) == (span.context.trace_id, span.context.span_id)
+    assert event.attributes["exception.type"] == "KeyError"
+    assert event.attributes["exception.message"] == "'other'"
+    assert "in lookup" in event.attributes["exception.stacktrace"]
+
+
+async def test_a_request_for_approval_is_neither_an_error_nor_a_result(start, otel):
+    instrument = OpenTelemetry(*otel.providers, record_payloads=True)
+    rt = await start(lookup.replace(needs_approval=True), instruments=[instrument])
+    await rt.call("lookup", {"word": "known"}, call_id="ask")
+    span = otel.spans()["ask"]
+    assert span.status.status_code is StatusCode.UNSET
+    assert span.attributes["toolrt.status"] == "needs_approval"
+    assert not span.attributes.keys() & {"error.type", "gen_ai.tool.call.result"}

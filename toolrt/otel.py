@@ -1,4 +1,4 @@
-"""OpenTelemetry spans and metrics, by the GenAI semantic conventions. Needs the extra `otel`."""
+"""OpenTelemetry spans, metrics and events, by the GenAI conventions. Needs the extra `otel`."""
 
 import time
 from collections.abc import Callable
@@ -9,11 +9,13 @@ from toolrt._extras import requires_extra
 from toolrt._log import printable
 
 with requires_extra("otel"):
-    from opentelemetry import context, metrics, trace
+    from opentelemetry import _logs, context, metrics, trace
 
 __all__ = ["OpenTelemetry"]
 
 _BUCKETS = [0.01 * 2**power for power in range(14)]
+# Such a call has not failed: it waits for a person's or the model's decision.
+_QUESTIONS = (Status.NEEDS_APPROVAL, Status.NEEDS_CONFIRMATION)
 
 
 class OpenTelemetry:
@@ -24,6 +26,7 @@ class OpenTelemetry:
     Args:
         tracer_provider: By default, the global one.
         meter_provider: By default, the global one.
+        logger_provider: Gets the event for an exception. By default, the global one.
         record_payloads: Put the arguments, and an `ok` call's content, on the span.
     """
 
@@ -32,6 +35,7 @@ class OpenTelemetry:
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
         *,
+        logger_provider: _logs.LoggerProvider | None = None,
         record_payloads: bool = False,
     ) -> None:
         self._tracer = trace.get_tracer("toolrt", tracer_provider=tracer_provider)
@@ -43,6 +47,7 @@ class OpenTelemetry:
             description="The time from a tool call's arrival to its end.",
             explicit_bucket_boundaries_advisory=_BUCKETS,
         )
+        self._logger = _logs.get_logger("toolrt", logger_provider=logger_provider)
         self._record_payloads = record_payloads
 
     def __call__(
@@ -57,6 +62,8 @@ class OpenTelemetry:
             "gen_ai.tool.type": "function",
         }
         own = {"gen_ai.tool.call.id": printable(ctx.call_id[:200])}
+        if ctx.session_id is not None:
+            own["gen_ai.conversation.id"] = printable(ctx.session_id[:200])
         if tool is None:
             own["gen_ai.tool.name"] = printable(ctx.name[:200])
         elif tool.description:
@@ -70,11 +77,18 @@ class OpenTelemetry:
 
         def finish(result: ToolResult) -> None:
             span.set_attribute("toolrt.status", result.status.value)
-            if result.is_error:
+            if result.is_error and result.status not in _QUESTIONS:
                 common["error.type"] = _error_type(result)
                 span.set_attribute("error.type", common["error.type"])
                 span.set_status(trace.StatusCode.ERROR)
-            elif self._record_payloads:
+                if result.exception is not None:
+                    self._logger.emit(
+                        event_name="gen_ai.execute_tool.exception",
+                        severity_number=_logs.SeverityNumber.WARN,
+                        context=inside,
+                        exception=result.exception,
+                    )
+            elif self._record_payloads and not result.is_error:
                 span.set_attribute("gen_ai.tool.call.result", result.content)
             self._duration.record(time.perf_counter() - begun, common, inside)
             span.end()

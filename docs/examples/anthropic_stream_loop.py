@@ -8,8 +8,8 @@ import sys
 
 from anthropic import AsyncAnthropic
 
-from toolrt import Runtime, ToolFlag, tool
-from toolrt.providers import anthropic
+from toolrt import Runtime, Session, ToolFlag, tool
+from toolrt.providers import StreamedTurn, anthropic
 
 STOCK = {"A1": 3, "B2": 0}
 
@@ -20,33 +20,42 @@ async def count_stock(sku: str) -> int:
     return STOCK.get(sku, 0)
 
 
-async def ask(
-    client: AsyncAnthropic, rt: Runtime, model: str, question: str, max_turns: int = 10
-) -> None:
-    messages = [{"role": "user", "content": question}]
-    for _ in range(max_turns):
-        calls, handles = anthropic.Stream(), []
-        async with client.messages.stream(
-            model=model, max_tokens=1024, messages=messages, tools=anthropic.declare(rt.tools)
-        ) as events:
+async def streamed(client: AsyncAnthropic, session: Session, history: list, **request) -> None:
+    """Go on until the model calls no more tools. Cancel it to barge in: the history stays valid."""
+    for _ in range(10):
+        async with (
+            StreamedTurn(anthropic, session, history) as turn,
+            client.messages.stream(
+                messages=history, tools=anthropic.declare(session.tools), **request
+            ) as events,
+        ):
             async for event in events:
+                turn.feed(event)
                 if event.type == "text":
                     print(event.text, end="", flush=True)
-                handles += map(rt.submit, calls.feed(event))
-            message = await events.get_final_message()
-        # A call that was cut off does not run, but it still needs its answer.
-        handles += map(rt.submit, calls.close())
-        if not handles:
+        if not turn.answers:
             return
-        replies = [await handle.reply() for handle in handles]
-        messages.append({"role": "assistant", "content": message.content})
-        messages += anthropic.render(replies + rt.take_updates())
-    raise RuntimeError(f"The model was still calling tools after {max_turns} turns")
+    raise RuntimeError("The model was still calling tools after ten turns")
+
+
+async def whole(client: AsyncAnthropic, session: Session, history: list, **request) -> None:
+    """The same loop, without streaming."""
+    for _ in range(10):
+        response = await client.messages.create(
+            messages=history, tools=anthropic.declare(session.tools), **request
+        )
+        calls = anthropic.parse(response)
+        results = await session.call_all(calls) + session.take_updates()
+        history += [anthropic.message(response), *anthropic.render(results, calls=calls)]
+        if not results:
+            return
+    raise RuntimeError("The model was still calling tools after ten turns")
 
 
 async def main(model: str, question: str) -> None:
+    history = [{"role": "user", "content": question}]
     async with AsyncAnthropic() as client, Runtime([count_stock]) as rt:
-        await ask(client, rt, model, question)
+        await streamed(client, rt, history, model=model, max_tokens=1024)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,13 @@ import botocore.session
 import botocore.validate
 from google.genai import types as google
 from openai.types import chat, realtime, responses
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from toolrt import providers
 
-APIS = {name: getattr(providers, name) for name in providers.__all__ if name.islower()}
+APIS = {
+    name: api for name in providers.__all__ if hasattr(api := getattr(providers, name), "Stream")
+}
 _adapter = functools.cache(TypeAdapter)
 
 
@@ -62,6 +64,8 @@ def _typed(kind, values):
 
 
 def _read_out(value):
+    if isinstance(value, BaseModel):  # Anthropic's messages also take the blocks of a response.
+        return value.model_dump(exclude_unset=True)
     if isinstance(value, dict):
         return {key: _read_out(item) for key, item in value.items()}
     return [_read_out(item) for item in value] if isinstance(value, list | Iterator) else value

@@ -335,6 +335,15 @@ def test_size_limits_name_the_tool():
         anthropic.declare([make(name=f"t{n:02}") for n in range(21)], strict=True)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ["$filter", "filter[id]", "x" * 65])
+def test_anthropic_refuses_a_parameter_name_that_would_fail_the_whole_request(name, strict):
+    subject = make({"properties": {name: {"type": "string"}}})
+    with pytest.raises(SchemaError, match=r"but a name must match \S+$"):
+        anthropic.declare([subject], strict=strict)
+    assert openai_chat.declare([subject], strict=strict)
+
+
 def test_live_takes_openapi():
     class Args(BaseModel):
         pet: Dog | None = Field(None, description="Whom to walk.")

@@ -10,7 +10,7 @@ from toolrt.providers import call_finished
     "reason", ["stop", "tool_calls", "tool_use", "end_turn", FinishReason.STOP, "stopstop"]
 )
 def test_a_good_ending_finishes_any_call(reason):
-    assert call_finished(reason) and call_finished(reason, "") and call_finished(reason, {})
+    assert all(call_finished(reason, arguments) for arguments in (None, "", {}))
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,8 @@ def test_a_good_ending_finishes_any_call(reason):
 def test_after_any_other_ending_the_call_must_be_seen_to_be_whole(reason):
     for arguments in (None, "", "{}", "{ }", '{"euros": 10', '{"note": "}', {"euros": 10}):
         assert not call_finished(reason, arguments)
-    assert call_finished(reason, '{"euros": 1000}')
+    out_of_tokens = reason in ("length", "lengthlength")  # Then a server may have closed it up.
+    assert call_finished(reason, '{"euros": 1000}') != out_of_tokens
     assert call_finished(reason, {"euros": 1000}, followed=True)
 
 

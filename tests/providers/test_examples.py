@@ -70,7 +70,7 @@ async def test_the_chat_loop_against_a_server_that_leaves_ids_empty():
 
     async with (
         serving(complete) as url,
-        running("openai_chat_loop.py", "m", "How warm?", "--base-url", url) as process,
+        running("openai_chat_loop.py", "m", "How warm?", "--base-url", url, "--whole") as process,
     ):
         output, _ = await process.communicate()
     assert (process.returncode, output.strip()) == (0, b"Oslo has 4 degrees.")
@@ -105,10 +105,11 @@ async def test_the_anthropic_loop_runs_a_tool_mid_stream_and_never_a_cut_off_one
         await send({"type": "message_start", "message": message})
         if len(requests) == 1:
             await send(*wire.block_events("anthropic", 0, "a", "count_stock", ['{"sku":', '"A1"}']))
-            await first_has_run.wait()
             # The SDK reads this one as {"sku": "B2"}, which would pass for whole.
-            await send(*wire.block_events("anthropic", 1, "b", "count_stock", ['{"sku": "B2"']))
-            await send(wire.stop_event("anthropic", "max_tokens"))
+            start, *rest = wire.block_events("anthropic", 1, "b", "count_stock", ['{"sku": "B2"'])
+            await send(start)
+            await first_has_run.wait()
+            await send(*rest, wire.stop_event("anthropic", "max_tokens"))
         else:
             block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": "Three."}
             await send(
@@ -126,7 +127,8 @@ async def test_the_anthropic_loop_runs_a_tool_mid_stream_and_never_a_cut_off_one
         Runtime([example["count_stock"]]) as rt,
     ):
         rt.subscribe(lambda event: isinstance(event, CallFinished) and first_has_run.set())
-        await example["ask"](client, rt, "m", "In stock?")
+        history = [{"role": "user", "content": "In stock?"}]
+        await example["streamed"](client, rt, history, model="m", max_tokens=9)
     assert capsys.readouterr().out == "Three."
     check_tools("anthropic", requests[1]["tools"])
     check_messages("anthropic", requests[1]["messages"])

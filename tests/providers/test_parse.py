@@ -90,6 +90,11 @@ def test_realtime_parses_only_one_of_the_three_closing_events():
     [
         ("openai_chat", ["choices", 0, "finish_reason"], "length", [False, True]),
         ("openai_chat", ["choices", 0, "finish_reason"], "", [False, False]),
+        ("openai_chat", ["choices", 0, "finish_reason"], "network_error", [False, False]),
+        ("openai_chat", ["choices", 0, "finish_reason"], "content_filter", [True, True]),
+        ("anthropic", ["stop_reason"], "server_timeout", [False, True]),
+        ("bedrock", ["stopReason"], "brand_new", [False, True]),
+        ("gemini", ["candidates", 0, "finishReason"], "OTHER", [False, True]),
         ("openai_responses", ["output", 1, "status"], "incomplete", [False, True]),
         ("openai_responses", ["status"], "cancelled", [True, True]),
         ("openai_realtime", ["response", "status"], "cancelled", [True, True]),
@@ -118,6 +123,63 @@ def test_a_call_followed_by_cut_off_text_is_complete():
     response = wire.response("anthropic", CALLS) | {"stop_reason": "max_tokens"}
     response["content"].append({"type": "text", "text": "And"})
     assert flags(anthropic.parse(response)) == [False, False]
+
+
+@pytest.mark.parametrize("reason", ["network_error", "length", None])
+def test_a_chat_call_with_no_arguments_needs_a_good_ending(reason):
+    message = {"tool_calls": [wire.entry(0, "a", "delete", "")]}
+    response = {"choices": [{"message": message, "finish_reason": reason}]}
+    assert flags(openai_chat.parse(response)) == [True]
+
+
+@pytest.mark.parametrize("text", ['{"n": 1', "{'n': 1}", '{"n": NaN}', "[1]", '{"n": "\ud800"}'])
+def test_the_chat_history_holds_only_json_objects(text):
+    response = {"choices": [{"message": {"tool_calls": [wire.entry(0, "a", "f", text)]}}]}
+    [entry] = openai_chat.message(response)["tool_calls"]
+    assert json.loads(entry["function"]["arguments"]) == {"unparsed": text}
+    assert openai_chat.parse(response)[0].arguments == text
+
+
+def test_what_came_before_a_fallback_is_neither_run_nor_sent_back():
+    response = wire.response("anthropic", CALLS)
+    text, seam = {"type": "text", "text": "So"}, {"type": "fallback"}
+    first, second = response["content"]
+    response["content"] = [{"type": "thinking", "thinking": "Hm"}, text, first, seam, second]
+    assert [call.call_id for call in anthropic.parse(response)] == ["b"]
+    assert anthropic.message(response)["content"] == [text, seam, second]
+
+
+@pytest.mark.parametrize(
+    ("api", "key", "field"),
+    [("anthropic", "content", "toolset_name"), ("openai_responses", "output", "namespace")],
+)
+def test_a_namesake_in_a_toolset_or_namespace_is_not_our_call(api, key, field):
+    response = changed(wire.response(api, CALLS), [key, 0, field], "crm")
+    assert [call.call_id for call in APIS[api].parse(response)] == ["b"]
+    if api == "anthropic":
+        events = changed(wire.events(api, CALLS), [0, "content_block", field], "crm")
+    else:
+        events = [{"type": "response.completed", "response": response}]
+        assert len(APIS[api].parse(response, namespace="crm")) == 2
+        assert len(APIS[api].Stream(namespace="crm").feed(events[0])) == 2
+    stream = APIS[api].Stream()
+    assert [call.call_id for event in events for call in stream.feed(event)] == ["b"]
+    assert wire.asked(stream.messages()) == ["add", "add"]  # The host answers the other.
+
+
+async def test_a_call_from_a_program_runs_and_its_caller_is_echoed(start):
+    api, caller = APIS["openai_responses"], {"type": "program", "caller_id": "p"}
+    item = wire.item("a", "f", {}, "in_progress") | {"caller": caller}
+    response, stream = {"status": "completed", "output": [item]}, api.Stream()
+    calls = api.parse(response)
+    assert stream.feed({"type": "response.completed", "response": response}) == calls
+    assert stream.messages() == [item]
+    rt = await start(tool(name="f", description="F.", execute=lambda args, ctx: 1))
+    outputs = api.render(await rt.call_all(calls))
+    check_messages("openai_responses", outputs)
+    assert outputs == [
+        {"type": "function_call_output", "call_id": "a", "output": "1", "caller": caller}
+    ]
 
 
 def test_gemini_without_content_has_no_calls():

@@ -45,7 +45,10 @@ def as_sdk_object(api, kind, value):
 def calls_of(api, recording, convert=lambda api, kind, value: value):
     whole, event = SDK_TYPES.get(api, (None, None))
     if "body" in recording:
-        return APIS[api].parse(convert(api, whole, recording["body"]))
+        declared = recording["body"].get("tools") or ()
+        spaces = [t["name"] for t in declared if t.get("type") == "namespace"]
+        options = {"namespace": spaces[0]} if spaces else {}
+        return APIS[api].parse(convert(api, whole, recording["body"]), **options)
     stream = APIS[api].Stream()
     calls = [call for raw in recording["events"] for call in stream.feed(convert(api, event, raw))]
     assert stream.close() == []

@@ -188,6 +188,24 @@ def test_native_async_keeps_a_call_open_until_its_final_result(api, status):
     assert not sent(api, result(parent="p"), native_async=True)[0].is_output
 
 
+@pytest.mark.parametrize("api", NATIVE)
+def test_native_async_leaves_an_unknown_outcome_open_for_the_truth(api):
+    [told] = sent(api, result("may have run", "unknown"), native_async=True)
+    assert "may have run" in told.text
+    assert told.open or not told.is_output
+
+
+@pytest.mark.parametrize("api", ["openai_chat", "bedrock"])
+def test_the_assistant_can_be_made_to_speak_between_outputs_and_updates(api):
+    reply, update = result(), result(first=False)
+    output, between, note = render(api, reply, update, acknowledge="Noted.")
+    assert ([output], [note]) == (render(api, reply), render(api, update))
+    assert between["role"] == "assistant"
+    assert "Noted." in str(between["content"])
+    for alone in (reply, update):
+        assert render(api, alone, acknowledge="Noted.") == render(api, alone)
+
+
 def test_anthropic_never_sends_status_with_is_error():
     [message] = anthropic.render([result(status="error")], native_async=True)
     assert message["content"][0]["status"] == "failed"

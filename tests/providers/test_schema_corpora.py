@@ -76,7 +76,7 @@ STRICT_COUNTS = {
     [
         ("plain", {"exported": 1374, "possible": 2092}),
         ("openai", STRICT_COUNTS),
-        ("anthropic", STRICT_COUNTS),
+        ("anthropic", STRICT_COUNTS | {"exported": 1359, "possible": 2074, "properties": 1}),
         ("gemini", {"exported": 1374, "possible": 2092}),
         ("live", {"exported": 1366, "possible": 2083, "type": 6, "properties": 1, "required": 1}),
     ],

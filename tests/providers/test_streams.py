@@ -100,7 +100,12 @@ ONE, TWO = '{"n": 1}', '{"n": 2}'
         ),
         "no arguments": ([(0, "a", "f", None), (1, "b", "f", None)], [None, None]),
         "decoded arguments": ([(0, "a", "f", {"n": 1})], [ONE]),
-        "two objects in a row": ([(0, "a", "f", "{}"), (0, None, None, ONE)], ["{}" + ONE]),
+        "a placeholder first": ([(0, "a", "f", "{}"), (0, None, None, ONE)], [ONE]),
+        "and the name again": ([(0, "a", "f", "{}"), (0, "a", "f", ONE)], [ONE]),
+        "the object twice": ([(0, "a", "f", ONE), (0, None, None, '{"n":1}')], [ONE]),
+        "the call again with no id": ([(0, "a", "f", ONE), (0, None, "f", ONE)], [ONE]),
+        "and at another index": ([(0, "a", "f", ONE), (1, None, "f", ONE)], [ONE]),
+        "two different objects": ([(0, "a", "f", ONE), (0, None, None, TWO)], [ONE + TWO]),
     }.values(),
 )
 def test_chat_as_compatible_servers_stream_it(entries, expected):
@@ -112,8 +117,10 @@ def test_chat_as_compatible_servers_stream_it(entries, expected):
     assert len({call.call_id for call in fed}) == len(fed)
 
 
-def test_chat_joins_a_name_sent_in_pieces():
-    events = [chunk(entry(0, "a", "get_")), chunk(entry(0, None, "time", "{}")), DONE]
+@pytest.mark.parametrize("call_id", [None, "a"])
+@pytest.mark.parametrize("rest", ["time", "get_time"])
+def test_chat_joins_a_name_sent_in_pieces(call_id, rest):
+    events = [chunk(entry(0, "a", "get_")), chunk(entry(0, call_id, rest, "{}")), DONE]
     assert run(openai_chat, events) == ([ToolCall("get_time", "{}", "a")], [])
 
 
@@ -127,7 +134,8 @@ def test_chat_takes_an_id_that_comes_after_the_name():
 def test_a_finish_reason_on_every_chunk_does_not_hand_over_half_a_call(value):
     text = json.dumps(value)
     events = [chunk(entry(0, "a", "f", char), finish="tool_calls") for char in ["", *text]]
-    assert run(openai_chat, events) == ([ToolCall("f", text, "a")], [])
+    expected = [ToolCall("f", text, "a")]  # `{}` may be a placeholder until the stream is closed.
+    assert run(openai_chat, events) == ((expected, []) if value else ([], expected))
 
 
 @pytest.mark.parametrize("text", ["", "{", ONE])
@@ -141,6 +149,12 @@ def test_chat_without_a_finish_reason_goes_by_the_text():
     assert run(openai_chat, [chunk(entry(0, "a", "f", ONE))]) == ([], [ToolCall("f", ONE, "a")])
     events = [chunk(entry(0, "a", "f", "")), {"error": {}, "usage": {"total_tokens": 1}}]
     assert run(openai_chat, events) == ([], [ToolCall("f", None, "a", True)])
+
+
+def test_chat_without_a_finish_reason_runs_an_empty_object_only_once_the_tokens_are_counted():
+    events = [chunk(entry(0, "a", "f", "{}")), {"choices": [], "usage": {"total_tokens": 1}}]
+    assert run(openai_chat, events[:1]) == ([], [ToolCall("f", "{}", "a", True)])
+    assert run(openai_chat, events) == ([], [ToolCall("f", "{}", "a")])
 
 
 def test_the_streamed_chat_message_is_fit_for_the_history():
@@ -178,6 +192,7 @@ def test_anthropic_calls_that_arrive_whole():
         {"type": "message_start", "message": message},
         start,
         {"type": "content_block_stop", "index": 1},
+        stop_event("anthropic", "tool_use"),
     ]
     assert run(anthropic, events) == ([ToolCall("f", ONE, "a"), ToolCall("f", ONE, "b")], [])
 

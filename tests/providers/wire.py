@@ -128,6 +128,17 @@ def events(api, calls, size=3):
     return stream
 
 
+def asked(node):
+    """List the names of the calls in the model's messages, for any API."""
+    if isinstance(node, list):
+        return [name for child in node for name in asked(child)]
+    if not isinstance(node, dict) or node.get("type") == "server_tool_use":
+        return []
+    if "name" in node and node.keys() & {"arguments", "input", "args"}:
+        return [node["name"]]
+    return asked(list(node.values()))
+
+
 def read(messages):
     """List the outputs and ordinary texts in what `render` gave, for any API, in order."""
     return [sent for message in messages for sent in _read(message)]
@@ -145,6 +156,8 @@ def _read(node):
     elif "tool_use_id" in node:
         text = read([node["content"]])[0].text
         yield Sent(True, node["tool_use_id"], text, node.get("status") == "running")
+    elif node.get("role") in ("assistant", "model"):
+        return
     elif "toolUseId" in node:
         yield Sent(True, node["toolUseId"], node["content"][0]["text"])
     elif "response" in node:

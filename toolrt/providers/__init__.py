@@ -2,6 +2,7 @@
 
 Each public module holds only what its API spells differently. They share `_schema`, which exports
 a schema in a dialect, `_read`, which finds the calls, and `_write`, which words what is sent.
+`StreamedTurn` drives any of them through one response.
 """
 
 from toolrt.providers import (
@@ -15,11 +16,13 @@ from toolrt.providers import (
 )
 from toolrt.providers._errors import SchemaError, ShapeError
 from toolrt.providers._read.ending import call_finished
+from toolrt.providers._turn import StreamedTurn
 from toolrt.providers._write.texts import Texts
 
 __all__ = [
     "SchemaError",
     "ShapeError",
+    "StreamedTurn",
     "Texts",
     "anthropic",
     "bedrock",

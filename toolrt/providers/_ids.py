@@ -1,10 +1,11 @@
-"""Ids for calls that arrive without a usable one."""
+"""Ids for calls that arrive without a usable one, and what toolrt keeps in an id."""
 
 import hashlib
 import os
 import re
 
 _PLACED = re.compile(r"toolrt_([0-9a-f]+)__([0-9]+)")
+_PROGRAM = "@program:"
 
 
 def is_generated(call_id: str) -> bool:
@@ -16,6 +17,17 @@ def place(call_id: str) -> tuple[str, int] | None:
     """Give the turn and the position that `Ids` wrote into an id."""
     match = _PLACED.fullmatch(call_id)
     return (match[1], int(match[2])) if match else None
+
+
+def with_program(call_id: str, program: str) -> str:
+    """Put the id of the program that made a call in the call's own, which its results keep."""
+    return f"{call_id}{_PROGRAM}{program}"
+
+
+def split_program(call_id: str) -> tuple[str, str]:
+    """Give the provider's id, and that of the program that made the call, if one did."""
+    own, _, program = call_id.partition(_PROGRAM)
+    return own, program
 
 
 class Ids:

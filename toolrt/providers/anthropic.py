@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from toolrt import Media, Session, Status, ToolCall, ToolResult
-from toolrt.providers._read.blocks import BlockStream, Use, whole_calls
-from toolrt.providers._read.fields import Shape, get, has
-from toolrt.providers._schema.dialects import ANTHROPIC_STRICT, PLAIN
+from toolrt.providers._read.blocks import Block, BlockStream, Use, whole_calls
+from toolrt.providers._read.draft import as_object, for_history
+from toolrt.providers._read.ending import call_finished
+from toolrt.providers._read.fields import Shape, get, has, plain
+from toolrt.providers._schema.dialects import ANTHROPIC, ANTHROPIC_STRICT
 from toolrt.providers._schema.limits import AnthropicBudget
 from toolrt.providers._schema.source import Inexpressible
 from toolrt.providers._write.arrange import RenderOptions, arrange
 from toolrt.providers._write.declare import Tools, refusal, specs
 from toolrt.providers._write.piece import IMAGES, PDF, Piece, Style
 
-__all__ = ["Stream", "answer", "declare", "parse", "render"]
+__all__ = ["Stream", "answer", "declare", "message", "parse", "render"]
 
 _WHOLE = Shape("anthropic", "a message with content[] (events go to Stream)")
 _EVENT = Shape("anthropic", "a stream event, such as content_block_stop")
@@ -27,13 +30,14 @@ _STYLE = Style(
     has_native_async=True,
 )
 _WAIT = "wait"
+_THINKING = ("thinking", "redacted_thinking")
 
 
 def declare(tools: Tools, *, strict: bool = False, native_async: bool = False) -> list[Any]:
     """Give the request's `tools`. `native_async` adds the API's `wait` tool: see `answer`."""
     declared = []
     budget = AnthropicBudget()
-    for spec in specs(tools, ANTHROPIC_STRICT if strict else PLAIN):
+    for spec in specs(tools, ANTHROPIC_STRICT if strict else ANTHROPIC):
         if native_async and spec.header["name"] == _WAIT:
             raise ValueError("With native_async the name 'wait' is the API's own; rename that tool")
         declared.append({**spec.header, "input_schema": spec.schema})
@@ -47,40 +51,75 @@ def declare(tools: Tools, *, strict: bool = False, native_async: bool = False) -
 
 
 def parse(response: object) -> list[ToolCall]:
-    """Give the calls of a message, without those that the server runs itself."""
-    blocks = _WHOLE.records(response, "content", required=True)
-    if not all(get(block, "type") for block in blocks):
-        raise _WHOLE.wrong(response, "a block has no 'type'")
-    reason = get(response, "stop_reason") if has(response, "stop_reason") else "tool_use"
-    return whole_calls([_use(_WHOLE, block) for block in blocks], reason, get(response, "id"))
+    """Give the calls of a message, without the server's, a toolset's and a declining model's."""
+    blocks = _content(response)
+    uses = [_use(_WHOLE, block) for block in blocks[_declined(blocks) :]]
+    return whole_calls(uses, _reason(response), get(response, "id"))
+
+
+def message(response: object) -> dict[str, Any]:
+    """Give the assistant message for the history, without what a `fallback` has withdrawn."""
+    blocks = [plain(block) for block in _content(response)]
+    content = _fit_for_history(blocks, ended_well=call_finished(_reason(response)))
+    return {"role": "assistant", "content": content}
 
 
 class Stream(BlockStream):
-    """Collects the calls of one streamed message, each as soon as its block is complete."""
+    """Collects the calls of one streamed message, each as soon as the model has moved on."""
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take an event, and give the calls that are now known to be complete."""
         match _EVENT.text(event, "type"):
             case "content_block_delta":
-                fragment = _EVENT.text(_EVENT.record(event, "delta"), "partial_json")
-                self._extend(_EVENT.index(event, "index"), fragment)
+                delta = _EVENT.record(event, "delta")
+                if block := self._open.get(_EVENT.index(event, "index")):
+                    if fragment := _EVENT.text(delta, "partial_json"):
+                        block.fragments.append(fragment)
+                    elif delta:
+                        block.deltas.append(delta)
             case "content_block_start":
-                block = _EVENT.record(event, "content_block", required=True)
-                return self._start(_EVENT.index(event, "index"), _use(_EVENT, block))
+                head = _EVENT.record(event, "content_block", required=True)
+                return self._begin(_EVENT.index(event, "index"), head)
+            case "content_block_stop" if get(event, "incomplete"):
+                self._discard(_EVENT.index(event, "index"))
             case "content_block_stop":
-                return self._stop(_EVENT.index(event, "index"))
+                self._stop(_EVENT.index(event, "index"))
             case "message_delta":
-                reason = get(get(event, "delta"), "stop_reason")
+                reason = _EVENT.text(get(event, "delta"), "stop_reason")
                 return self._finish(reason) if reason else []
             case "message_start":  # Calls made from code execution can arrive here, whole.
-                message = _EVENT.record(event, "message")
+                heads = _EVENT.records(_EVENT.record(event, "message"), "content")
                 ready = []
-                for index, block in enumerate(_EVENT.records(message, "content")):
-                    ready += self._start(index, _use(_EVENT, block)) + self._stop(index)
+                for index, head in enumerate(heads):
+                    ready += self._begin(index, head)
+                    self._stop(index)
                 return ready + self._went_on()
             case kind if kind in ("", "message", "chunk") or "." in kind:
                 raise _EVENT.wrong(event, "its 'type' is not one of this API's events")
         return []
+
+    def messages(self) -> list[Any]:
+        """Give what the model has said, for the history, with the calls handed over so far."""
+        # A call that had started before a `fallback` cannot stay there, so it goes last.
+        declined = _declined([block.head for block in self._blocks])
+        started = [block for block in self._blocks[:declined] if block.sent]
+        blocks = list(filter(None, map(_assemble, self._blocks + started)))
+        content = _fit_for_history(blocks, ended_well=call_finished(self._reason))
+        while content and content[-1]["type"] in _THINKING:  # A message may not end with one.
+            content.pop()
+        return [{"role": "assistant", "content": content}] if content else []
+
+    def _begin(self, index: int, head: object) -> list[ToolCall]:
+        if get(head, "type") == "fallback":
+            self._unsent.clear()
+            self._inherited = [block for block in self._blocks if block.sent]
+        return self._start(index, head, _use(_EVENT, head))
+
+    def _discard(self, index: int) -> None:
+        """Forget a block that the server leaves out of the message, so that it needs no answer."""
+        if block := self._open.pop(index, None):
+            self._unsent = deque(other for other in self._unsent if other is not block)
+            self._blocks = [other for other in self._blocks if other is not block]
 
 
 def render(results: Iterable[ToolResult], **options: Unpack[RenderOptions]) -> list[Any]:
@@ -126,10 +165,67 @@ def _patience(call: ToolCall, limit: float) -> float:
         return limit
 
 
+def _content(response: object) -> Sequence[Any]:
+    blocks = _WHOLE.records(response, "content", required=True)
+    for block in blocks:
+        if not get(block, "type"):
+            raise _WHOLE.wrong(response, "a block has no 'type'")
+    return blocks
+
+
+def _reason(response: object) -> str:
+    reason = _WHOLE.text(response, "stop_reason")
+    return reason if reason or has(response, "stop_reason") else "tool_use"
+
+
 def _use(shape: Shape, block: object) -> Use | None:
-    if get(block, "type") != "tool_use":
+    if get(block, "type") != "tool_use" or get(block, "toolset_name"):
         return None
     return Use(shape.text(block, "id"), shape.text(block, "name"), get(block, "input"))
+
+
+def _assemble(block: Block) -> dict[str, Any] | None:
+    """Give a streamed block as a request takes it, or None if it is unfit for the history."""
+    whole = plain(block.head)
+    if block.sent:
+        return whole | {"id": block.call_id, "input": for_history(block.sent)}
+    if block.use:
+        return None
+    if block.fragments:
+        whole["input"] = as_object(block.text) or {}
+    deltas = [plain(delta) for delta in block.deltas]
+    for key in ("text", "thinking"):
+        if pieces := [delta[key] for delta in deltas if key in delta]:
+            whole[key] = whole.get(key, "") + "".join(pieces)
+    for delta in deltas:
+        whole |= {k: delta[k] for k in ("signature", "content", "encrypted_content") if k in delta}
+    if citations := [delta["citation"] for delta in deltas if "citation" in delta]:
+        whole["citations"] = citations
+    is_fit = whole.get("text", "").strip() if whole.get("type") == "text" else block.stopped
+    return whole if is_fit else None
+
+
+def _declined(blocks: Sequence[Any]) -> int:
+    """Count the blocks before the last `fallback`. They are from a model that then declined."""
+    for at in range(len(blocks) - 1, 0, -1):
+        if get(blocks[at], "type") == "fallback":
+            return at
+    return 0
+
+
+def _fit_for_history(blocks: list[dict[str, Any]], *, ended_well: bool) -> list[dict[str, Any]]:
+    """Leave out a declining model's thoughts and calls, and what an early end left dangling."""
+    declined = _declined(blocks)
+    needed = {b.get("tool_use_id") or get(b.get("caller"), "tool_id") for b in blocks}
+    kept = []
+    for at, block in enumerate(blocks):
+        if block["type"] in ("server_tool_use", "mcp_tool_use"):
+            keep = block.get("id") in needed or (ended_well and at >= declined)
+        else:
+            keep = at >= declined or block["type"] not in (*_THINKING, "connector_text", "tool_use")
+        if keep:
+            kept.append(block)
+    return kept
 
 
 def _tool_result(piece: Piece, native: bool) -> dict[str, Any]:

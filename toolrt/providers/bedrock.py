@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any, Unpack
 
 from toolrt import ToolCall, ToolResult
-from toolrt.providers._read.blocks import BlockStream, Use, whole_calls
+from toolrt.providers._read.blocks import Block, BlockStream, Use, whole_calls
+from toolrt.providers._read.draft import as_object, for_history
 from toolrt.providers._read.fields import Shape, get
 from toolrt.providers._schema.dialects import BEDROCK_STRICT, PLAIN
 from toolrt.providers._write.arrange import RenderOptions, arrange
@@ -46,11 +48,11 @@ def parse(response: object) -> list[ToolCall]:
     message = _WHOLE.record(output, "message", required=True)
     blocks = [_use(_WHOLE, block) for block in _WHOLE.records(message, "content", required=True)]
     seed = get(get(response, "ResponseMetadata"), "RequestId")
-    return whole_calls(blocks, _WHOLE.text(response, "stopReason"), seed)
+    return whole_calls(blocks, _WHOLE.text(response, "stopReason") or "tool_use", seed)
 
 
 class Stream(BlockStream):
-    """Collects the calls of one streamed response, each as soon as its block is complete."""
+    """Collects the calls of one streamed response, each as soon as the model has moved on."""
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take an event, and give the calls that are now known to be complete."""
@@ -58,27 +60,56 @@ class Stream(BlockStream):
         for kind in kinds:
             body = get(event, kind)
             if kind == "contentBlockDelta":
-                fragment = _EVENT.text(get(get(body, "delta"), "toolUse"), "input")
-                self._extend(_EVENT.index(body, "contentBlockIndex"), fragment)
-                return []
+                return self._extend(_EVENT.index(body, "contentBlockIndex"), get(body, "delta"))
             if kind == "contentBlockStart":
-                use = _use(_EVENT, _EVENT.record(body, "start"))
-                return self._start(_EVENT.index(body, "contentBlockIndex"), use)
+                head = _EVENT.record(body, "start")
+                index = _EVENT.index(body, "contentBlockIndex")
+                return self._start(index, head, _use(_EVENT, head))
             if kind == "contentBlockStop":
-                return self._stop(_EVENT.index(body, "contentBlockIndex"))
+                self._stop(_EVENT.index(body, "contentBlockIndex"))
+                return []
             if kind == "messageStop":
                 return self._finish(_EVENT.text(body, "stopReason"))
             if len(kinds) == 1 and str(kind).endswith(("messageStart", "metadata", "Exception")):
                 return []
         raise _EVENT.wrong(event, "it is not one of this API's events")
 
+    def messages(self) -> list[Any]:
+        """Give what the model has said, for the history, with the calls handed over so far."""
+        blocks = list(filter(None, map(_assemble, self._blocks)))
+        answered = {get(block.get("toolResult"), "toolUseId") for block in blocks}
+        content = [
+            block
+            for block in blocks
+            if get(block.get("toolUse"), "type") != "server_tool_use"
+            or block["toolUse"].get("toolUseId") in answered
+        ]
+        while content and "reasoningContent" in content[-1]:  # A message may not end with it.
+            content.pop()
+        return [{"role": "assistant", "content": content}] if content else []
+
+    def _extend(self, index: int, delta: object) -> list[ToolCall]:
+        block = self._open.get(index)
+        if (use := get(delta, "toolUse")) is not None:
+            if block and (fragment := _EVENT.text(use, "input")):
+                block.fragments.append(fragment)
+            return []
+        ready = [] if block else self._start(index, None, None)  # Text has no opening event.
+        self._open[index].deltas.append(delta)
+        return ready
+
 
 def render(
-    results: Iterable[ToolResult], *, status: bool = True, **options: Unpack[RenderOptions]
+    results: Iterable[ToolResult],
+    *,
+    status: bool = True,
+    acknowledge: str = "",
+    **options: Unpack[RenderOptions],
 ) -> list[Any]:
     """Give one user message, with media as raw bytes, the way boto3 takes it.
 
-    `status=False` leaves out the error flag, for the models that refuse it.
+    `status=False` leaves out the error flag, for the models that refuse it. `acknowledge` is what
+    the assistant says between outputs and updates, for those that refuse both in one message.
     """
     batch = arrange(results, _STYLE, **options)
     content: list[dict[str, Any]] = []
@@ -86,8 +117,40 @@ def render(
         flag = {"status": "error"} if status and piece.result.is_error else {}
         body = {"toolUseId": piece.result.call_id, "content": _blocks(piece), **flag}
         content.append({"toolResult": body})
-    content += [block for note in batch.notes for block in _blocks(note)]
-    return [{"role": "user", "content": content}] if content else []
+    notes = [block for note in batch.notes for block in _blocks(note)]
+    if acknowledge and content and notes:
+        return [
+            {"role": "user", "content": content},
+            {"role": "assistant", "content": [{"text": acknowledge}]},
+            {"role": "user", "content": notes},
+        ]
+    return [{"role": "user", "content": content + notes}] if content or notes else []
+
+
+def _assemble(block: Block) -> dict[str, Any] | None:
+    """Give a streamed block as a request takes it, or None if it is unfit for the history."""
+
+    def pieces(key: str, deltas: list[Any] = block.deltas) -> list[Any]:
+        return [piece for delta in deltas if (piece := get(delta, key))]
+
+    use, result = get(block.head, "toolUse"), get(block.head, "toolResult")
+    if block.sent:
+        return {"toolUse": {**use, "toolUseId": block.call_id, "input": for_history(block.sent)}}
+    if (text := "".join(pieces("text"))).strip():
+        return {"text": text}
+    if block.use or not block.stopped:
+        return None
+    if use:
+        return {"toolUse": {**use, "input": as_object(block.text) or {}}}
+    if result:
+        return {"toolResult": {**result, "content": list(chain(*pieces("toolResult")))}}
+    thoughts = pieces("reasoningContent")
+    if redacted := pieces("redactedContent", thoughts):
+        return {"reasoningContent": {"redactedContent": redacted[0][:0].join(redacted)}}
+    reasoning = {"text": "".join(pieces("text", thoughts))}
+    if signature := "".join(pieces("signature", thoughts)):
+        reasoning["signature"] = signature
+    return {"reasoningContent": {"reasoningText": reasoning}} if thoughts else None
 
 
 def _use(shape: Shape, block: object) -> Use | None:

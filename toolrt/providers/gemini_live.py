@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack
 
 from toolrt import CancelUnknownError, NotCancellableError, Session, ToolCall, ToolResult
 from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import as_arguments
+from toolrt.providers._read.draft import as_arguments, as_one_turn
 from toolrt.providers._read.fields import Shape, get, has
 from toolrt.providers._schema.dialects import GEMINI_LIVE
 from toolrt.providers._write.arrange import RenderOptions, arrange
@@ -48,7 +48,7 @@ def parse(response: object) -> list[ToolCall]:
     """Give the calls of any server message."""
     _check(response)
     ids = Ids()
-    return [
+    calls = [
         ToolCall(
             _SHAPE.text(function, "name"),
             as_arguments(get(function, "args")),
@@ -56,6 +56,7 @@ def parse(response: object) -> list[ToolCall]:
         )
         for function in _SHAPE.records(_SHAPE.record(response, "toolCall"), "functionCalls")
     ]
+    return as_one_turn(calls)
 
 
 class Stream:
@@ -66,6 +67,10 @@ class Stream:
         return parse(event)
 
     def close(self) -> list[ToolCall]:
+        return []
+
+    def messages(self) -> list[Any]:
+        """Give nothing, because the server holds the history."""
         return []
 
 

@@ -24,14 +24,21 @@ def declare(tools: Tools, *, strict: bool = False) -> list[Any]:
     ]
 
 
-def render(results: Iterable[ToolResult], **options: Unpack[RenderOptions]) -> list[Any]:
-    """Give the tool messages, then one user message with any images and updates."""
+def render(
+    results: Iterable[ToolResult], *, acknowledge: str = "", **options: Unpack[RenderOptions]
+) -> list[Any]:
+    """Give the tool messages, then one user message with any images and updates.
+
+    `acknowledge` is what the assistant says between the two, for the servers that require it.
+    """
     batch = arrange(results, _STYLE, **options)
     messages: list[Any] = [
         {"role": "tool", "tool_call_id": piece.result.call_id, "content": piece.text}
         for piece in batch.outputs
     ]
     if batch.notes:
+        if acknowledge and messages:
+            messages.append({"role": "assistant", "content": acknowledge})
         messages.append({"role": "user", "content": _content(batch.notes)})
     return messages
 

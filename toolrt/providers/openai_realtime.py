@@ -44,6 +44,10 @@ class Stream(ItemStream):
 
     _shape = Shape("openai_realtime", "a server event, such as response.output_item.done")
 
+    def messages(self) -> list[Any]:
+        """Give nothing, because the server holds the history."""
+        return []
+
 
 def render(results: Iterable[ToolResult], **options: Unpack[RenderOptions]) -> list[Any]:
     """Give `conversation.item.create` events. Sending `response.create` is up to the host."""

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Any, Unpack
 
 from toolrt import Media, ToolCall, ToolResult
-from toolrt.providers._read.fields import Shape
-from toolrt.providers._read.items import ItemStream, whole_calls
+from toolrt.providers._ids import split_program
+from toolrt.providers._read.draft import text_for_history
+from toolrt.providers._read.fields import Shape, get, plain
+from toolrt.providers._read.items import Item, ItemStream, whole_calls
 from toolrt.providers._schema.dialects import OPENAI_STRICT, PLAIN
 from toolrt.providers._write.arrange import RenderOptions, arrange
 from toolrt.providers._write.declare import Tools, specs
@@ -28,15 +30,35 @@ def declare(tools: Tools, *, strict: bool = False, native_async: bool = False) -
     ]
 
 
-def parse(response: object) -> list[ToolCall]:
-    """Give the function calls of a response."""
-    return whole_calls(_WHOLE, response)
+def parse(response: object, *, namespace: str | None = None) -> list[ToolCall]:
+    """Give the function calls of a response. Those in another `namespace` are skipped."""
+    return whole_calls(_WHOLE, response, namespace)
 
 
 class Stream(ItemStream):
     """Collects the calls of a streamed response, each as soon as its item is done."""
 
     _shape = Shape("openai_responses", "a stream event, such as response.output_item.done")
+
+    def __init__(self, *, namespace: str | None = None) -> None:
+        super().__init__()
+        self._namespace = namespace
+
+    def messages(self) -> list[Any]:
+        """Give the model's items, for the history, with the calls handed over so far."""
+        said: list[Any] = []
+        for key, response in self._responses.items():
+            seen = list(response.items.values())
+            unlisted = [item for item in seen if item.is_call and item not in response.listed]
+            items = response.listed + unlisted if response.listed else seen
+            said += [_for_history(i) for i in items if (i.sent if i.is_call else i.done)]
+            while said and said[-1].get("type") == "reasoning":  # It needs the item that it led to.
+                said.pop()
+            for item in items:
+                if not item.done and get(item.record, "type") == "message":
+                    text = "".join(self._pieces_of(key, item, "delta"))
+                    said += [{"role": "assistant", "content": text}] if text else []
+        return said
 
 
 def render(results: Iterable[ToolResult], **options: Unpack[RenderOptions]) -> list[Any]:
@@ -46,16 +68,24 @@ def render(results: Iterable[ToolResult], **options: Unpack[RenderOptions]) -> l
     """
     native = options.get("native_async", False)
     batch = arrange(results, _STYLE, lambda result: result.final or not native, **options)
-    outputs = [
-        {
-            "type": "function_call_output",
-            "call_id": piece.result.call_id,
-            "output": _parts(piece) if piece.media else piece.text,
-        }
-        for piece in batch.outputs
-    ]
+    outputs = list(map(_output, batch.outputs))
     notes = [{"type": "message", "role": "user", "content": _parts(note)} for note in batch.notes]
     return outputs + notes
+
+
+def _for_history(item: Item) -> dict[str, Any]:
+    record = plain(item.record)
+    if call := item.sent:
+        call_id, _ = split_program(call.call_id or "")
+        record |= {"call_id": call_id, "arguments": text_for_history(call)}
+    return record
+
+
+def _output(piece: Piece) -> dict[str, Any]:
+    call_id, program = split_program(piece.result.call_id)
+    content = _parts(piece) if piece.media else piece.text
+    output = {"type": "function_call_output", "call_id": call_id, "output": content}
+    return output | {"caller": {"type": "program", "caller_id": program}} if program else output
 
 
 def _parts(piece: Piece) -> list[dict[str, Any]]:

@@ -2,23 +2,13 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from toolrt import ToolCall
+from toolrt import ToolCall, Turn
 from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import Draft, as_arguments, as_text
-
-# Stop reasons that cut the last block short, and those that withdraw the whole message.
-_CUT_OFF = ("max_tokens", "model_context_window_exceeded", "stop_sequence", None)
-_WITHDRAWN = (
-    "refusal",
-    "schema_enforcement_failed",
-    "guardrail_intervened",
-    "content_filtered",
-    "malformed_model_output",
-    "malformed_tool_use",
-)
+from toolrt.providers._read.draft import Draft, as_arguments, as_one_turn, as_text
+from toolrt.providers._read.ending import call_finished
 
 
 class Use(NamedTuple):
@@ -29,87 +19,97 @@ class Use(NamedTuple):
     arguments: object
 
 
-def whole_calls(blocks: Sequence[Use | None], reason: str | None, seed: object) -> list[ToolCall]:
-    """Give the calls among a message's blocks. `reason` is None if it has not stopped.
+def whole_calls(blocks: Sequence[Use | None], reason: str, seed: object) -> list[ToolCall]:
+    """Give the calls among a message's blocks. `reason` is empty if it has not stopped.
 
     Only the reason reveals a cut-off call: its arguments arrive closed up, as a valid object.
     """
     ids = Ids(seed)
-    return [
+    calls = [
         ToolCall(
             use.name,
             as_arguments(use.arguments),
             ids.take(use.call_id),
-            incomplete=reason in _WITHDRAWN or (reason in _CUT_OFF and position == len(blocks)),
+            not call_finished(reason, followed=position < len(blocks)),
         )
         for position, use in enumerate(blocks, 1)
         if use
     ]
+    return as_one_turn(calls)
 
 
 @dataclass(slots=True)
-class _Block(Draft):
-    given: str = ""  # The arguments in the opening event, which count if no fragment follows.
-    complete: bool = False
+class Block(Draft):
+    """Any block of a streamed message. The fragments are those of a tool's input."""
+
+    head: Any = None  # What the opening event said of it.
+    use: Use | None = None  # Set if it is a call for the runtime.
+    deltas: list[Any] = field(default_factory=list)  # All else that came for it.
+    stopped: bool = False
+    sent: ToolCall | None = None
 
 
 class BlockStream:
-    """A cut-off block is stopped like any other, so a stop proves nothing by itself.
+    """A block that is cut off or withdrawn stops like any other, so a stop proves nothing.
 
-    A stopped block is complete if its text is a closed object, another block follows it, or the
-    message ends well.
+    A stopped block is handed over when another block follows it, or the message ends well.
     """
 
     def __init__(self) -> None:
         self._ids = Ids()
-        self._open: dict[int, _Block] = {}
-        self._unsent: deque[_Block] = deque()
-        self._doubtful: list[_Block] = []
+        self._turn = Turn()
+        self._blocks: list[Block] = []
+        self._open: dict[int, Block] = {}
+        self._unsent: deque[Block] = deque()
+        self._inherited: list[Block] = []  # Calls that a model started before another took over.
+        self._reason = ""
 
     def close(self) -> list[ToolCall]:
         """Give the calls that are left. Those that were cut off are marked `incomplete`."""
-        rest = [block.call(incomplete=not block.complete) for block in self._unsent]
+        rest = []
+        while self._unsent:
+            block = self._unsent[0]
+            followed = block is not self._blocks[-1] and block.is_whole()
+            text = block.text if block.stopped else None
+            rest += self._send(not call_finished(self._reason, text, followed=followed))
         self._open.clear()
-        self._unsent.clear()
-        self._doubtful.clear()
         return rest
 
-    def _start(self, index: int, use: Use | None) -> list[ToolCall]:
+    def _start(self, index: int, head: object, use: Use | None) -> list[ToolCall]:
         ready = self._went_on()
-        self._open.pop(index, None)
+        block = Block(self._ids.take(use.call_id) if use else "", use.name if use else "")
+        block.head, block.use = head, use
+        self._open[index] = block
+        self._blocks.append(block)
         if use:
-            block = _Block(self._ids.take(use.call_id), use.name)
-            block.given = as_text(use.arguments or None)
-            self._open[index] = block
             self._unsent.append(block)
         return ready
 
-    def _extend(self, index: int, fragment: str) -> None:
-        if fragment and (block := self._open.get(index)):
-            block.fragments.append(fragment)
-
-    def _stop(self, index: int) -> list[ToolCall]:
+    def _stop(self, index: int) -> None:
         if block := self._open.pop(index, None):
-            block.fragments = block.fragments or [block.given]
-            block.complete = block.is_closed()
-            if not block.complete:
-                self._doubtful.append(block)
-        return self._release()
+            block.stopped = True
+            if block.use and not block.fragments:  # Then the opening event's arguments count.
+                block.fragments = [as_text(block.use.arguments or None)]
 
-    def _finish(self, reason: str | None) -> list[ToolCall]:
-        if reason in _CUT_OFF or reason in _WITHDRAWN:
-            self._doubtful.clear()
+    def _finish(self, reason: str) -> list[ToolCall]:
+        self._reason = reason
+        if not call_finished(reason):
             return []
-        ready = [call for index in list(self._open) for call in self._stop(index)]
-        return ready + self._went_on()
+        for index in list(self._open):
+            self._stop(index)
+        return self.close()
 
     def _went_on(self) -> list[ToolCall]:
-        while self._doubtful:
-            self._doubtful.pop().complete = True
-        return self._release()
-
-    def _release(self) -> list[ToolCall]:
         ready = []
-        while self._unsent and self._unsent[0].complete:
-            ready.append(self._unsent.popleft().call())
+        while self._unsent and self._unsent[0].stopped:
+            ready += self._send()
         return ready
+
+    def _send(self, incomplete: bool = False) -> list[ToolCall]:
+        block = self._unsent.popleft()
+        for at, started in enumerate(self._inherited):
+            if block.is_like(started):
+                del self._inherited[at]
+                return []
+        block.sent = block.call(self._turn, incomplete=incomplete)
+        return [block.sent]

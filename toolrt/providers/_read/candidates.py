@@ -3,36 +3,41 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from toolrt import ToolCall
-from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import as_arguments
-from toolrt.providers._read.fields import Shape, get, has
+from pydantic.alias_generators import to_camel
+
+from toolrt import ToolCall, Turn
+from toolrt.providers._ids import Ids, is_generated
+from toolrt.providers._read.draft import as_arguments, as_one_turn, for_history
+from toolrt.providers._read.ending import call_finished
+from toolrt.providers._read.fields import Shape, get, has, plain
 
 _SHAPE = Shape("gemini", "a generateContent response with candidates[].content.parts")
-_ENDED_WELL = ("", "STOP", "FINISH_REASON_UNSPECIFIED")
-_OUT_OF_TOKENS = ("MAX_TOKENS", "CONTINUATION")
+_NOT_ENDED = ("", "FINISH_REASON_UNSPECIFIED")
 _STEP = re.compile(r"""\.([^.\[]+)|\[([0-9]{1,9})\]|\['([^'\\]*)'\]|\["([^"\\]*)"\]""")
 
 
 def parse(response: object, *, candidate: int = 0) -> list[ToolCall]:
     """Give the calls of one candidate. One without an id gets one that `render` leaves out."""
     stream = Stream(candidate=candidate)
-    stream._ids = Ids(get(response, "responseId"))
-    return stream.feed(response) + stream.close()
+    stream._ids, stream._turn = Ids(get(response, "responseId")), None
+    return as_one_turn(stream.feed(response) + stream.close())
 
 
 @dataclass(slots=True)
 class _Call:
     call_id: str
     name: str
-    arguments: Any
+    part: Any  # The one that opened it, which holds any thought signature.
+    arguments: Any = None
     strings: dict[str, list[str]] = field(default_factory=dict)  # Unfinished ones, by JSON path.
     broken: bool = False  # A path could not be followed, so a value is missing.
+    sent: ToolCall | None = None
 
-    def call(self, *, incomplete: bool) -> ToolCall:
-        return ToolCall(self.name, as_arguments(self.arguments), self.call_id, incomplete)
+    def lacks_a_value(self) -> bool:
+        return self.broken or bool(self.strings)
 
 
 class Stream:
@@ -45,8 +50,10 @@ class Stream:
     def __init__(self, *, candidate: int = 0) -> None:
         self._candidate = candidate
         self._ids = Ids()
+        self._turn: Turn | None = Turn()
+        self._parts: list[Any] = []  # A `_Call` stands for all the parts of its call.
         self._open: _Call | None = None
-        self._cut_off: list[ToolCall] = []
+        self._cut_off: list[_Call] = []
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take a chunk, and give the calls that are now known to be complete."""
@@ -58,27 +65,45 @@ class Stream:
             parts = _SHAPE.records(_SHAPE.record(candidate, "content"), "parts")
             for number, part in enumerate(parts, 1):
                 function = _SHAPE.record(part, "functionCall")
-                if function is None or not (done := self._add(function)):
-                    continue
-                spared = reason in _OUT_OF_TOKENS and number < len(parts)
-                if (reason in _ENDED_WELL or spared) and not (done.broken or done.strings):
-                    ready.append(done.call(incomplete=False))
-                else:
-                    self._cut_off.append(done.call(incomplete=True))
+                if function is None:
+                    self._parts.append(part)
+                elif done := self._add(part, function):
+                    followed = reason in _NOT_ENDED or number < len(parts)
+                    if call_finished(reason, followed=followed) and not done.lacks_a_value():
+                        ready.append(self._send(done))
+                    else:
+                        self._cut_off.append(done)
         return ready
 
     def close(self) -> list[ToolCall]:
         """Give the calls that are left. They were cut off or refused, and are `incomplete`."""
+        if not (self._open or self._cut_off):
+            return []
         self._give_up()
         rest, self._cut_off = self._cut_off, []
-        return rest
+        return [self._send(call, incomplete=True) for call in rest]
 
-    def _add(self, function: object) -> _Call | None:
+    def messages(self) -> list[Any]:
+        """Give what the model has said, for the history, with the calls handed over so far."""
+        parts: list[dict[str, Any]] = []
+        for bare_text, run in groupby(map(_for_history, self._parts), lambda p: [*p] == ["text"]):
+            alike = list(run)
+            parts += [{"text": "".join(part["text"] for part in alike)}] if bare_text else alike
+        parts = [part for part in parts if any(part.values())]
+        return [{"role": "model", "parts": parts}] if parts else []
+
+    def _send(self, call: _Call, *, incomplete: bool = False) -> ToolCall:
+        arguments = as_arguments(call.arguments)
+        call.sent = ToolCall(call.name, arguments, call.call_id, incomplete, turn=self._turn)
+        return call.sent
+
+    def _add(self, part: object, function: object) -> _Call | None:
         """Take a `functionCall`, and give the call if this is the end of it."""
         name = _SHAPE.text(function, "name")
         if self._open is None or (name and name != self._open.name):
             self._give_up()
-            self._open = _Call(self._ids.take(_SHAPE.text(function, "id")), name, None)
+            self._open = _Call(self._ids.take(_SHAPE.text(function, "id")), name, part)
+            self._parts.append(self._open)
         call = self._open
         if (arguments := get(function, "args")) is not None:
             call.arguments = arguments
@@ -91,8 +116,19 @@ class Stream:
 
     def _give_up(self) -> None:
         if self._open:
-            self._cut_off.append(self._open.call(incomplete=True))
+            self._cut_off.append(self._open)
             self._open = None
+
+
+def _for_history(part: Any) -> dict[str, Any]:
+    if not isinstance(part, _Call):
+        return plain(part)
+    if part.sent is None:
+        return {}
+    echo = {} if is_generated(part.call_id) else {"id": part.call_id}
+    function = {**echo, "name": part.name, "args": for_history(part.sent)}
+    beside = {k: v for k, v in plain(part.part).items() if to_camel(k) != "functionCall"}
+    return beside | {"functionCall": function}
 
 
 def _candidates(event: object) -> Sequence[Any]:

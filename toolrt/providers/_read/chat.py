@@ -1,22 +1,33 @@
 """Reads Chat Completions, from OpenAI and from the servers that nearly copy it."""
 
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from toolrt import ToolCall
+from toolrt import ToolCall, Turn
 from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import Draft, as_arguments, as_text
-from toolrt.providers._read.fields import Shape, get, has
+from toolrt.providers._read.draft import (
+    Draft,
+    as_arguments,
+    as_one_turn,
+    as_text,
+    is_empty,
+    text_for_history,
+)
+from toolrt.providers._read.ending import call_finished
+from toolrt.providers._read.fields import Shape, get, has, plain
 
 _WHOLE = Shape("openai_chat", "a chat completion with choices[].message (chunks go to Stream)")
 _CHUNK = Shape("openai_chat", "a completion chunk with choices[].delta (whole ones go to parse)")
 
-_CUT_OFF = ("length", "model_length", "content_filter", "error", "abort")
 # DeepSeek refuses a history that has lost its reasoning.
-_PROSE = ("content", "refusal", "reasoning_content")
+_PROSE = ("content", "refusal", "reasoning_content", "reasoning")
 # Fields of a response that a request does not take.
 _OUTPUT_ONLY = ("annotations", "parsed", "tool_calls")
+_NEXT_OBJECT = re.compile(r"\}\s*\{")
+_SPACE = re.compile(r"\s*")
 
 
 def parse(response: object, *, choice: int = 0) -> list[ToolCall]:
@@ -24,23 +35,28 @@ def parse(response: object, *, choice: int = 0) -> list[ToolCall]:
     chosen, entries = _choose(response, choice)
     functions = [_function(_WHOLE, entry) for entry in entries]
     ids = Ids((get(response, "id"), get(response, "created"), functions), unique=True)
-    cut_off = get(chosen, "finish_reason") in _CUT_OFF
+    # Some servers name no reason. A null one is different: it is left by a stream that broke.
+    reason = _WHOLE.text(chosen, "finish_reason")
+    if not reason and (get(chosen, "finish_reason") == "" or not has(chosen, "finish_reason")):
+        reason = "stop"
     calls = []
-    for at, (name, arguments) in enumerate(functions):
-        call_id = ids.take(_WHOLE.text(entries[at], "id"))
-        is_last = at == len(entries) - 1
-        calls.append(ToolCall(name, as_arguments(arguments), call_id, cut_off and is_last))
-    return calls
+    for at, (name, given) in enumerate(functions, 1):
+        arguments = _one_object(given) if isinstance(given, str) else as_arguments(given)
+        followed = at < len(entries) or (not reason and arguments in ("{}", {}))
+        finished = call_finished(reason, as_text(arguments), followed=followed)
+        call_id = ids.take(_WHOLE.text(entries[at - 1], "id"))
+        calls.append(ToolCall(name, arguments, call_id, not finished))
+    return as_one_turn(calls)
 
 
 def message(response: object, *, choice: int = 0) -> dict[str, Any]:
     """Give the assistant message for the history, under the same ids as `parse` gives."""
     chosen, entries = _choose(response, choice)
-    fields = _plain(get(chosen, "message"))
+    fields = plain(get(chosen, "message"))
     tool_calls = [
         _entry(call, get(entry, "extra_content"))
         if get(entry, "function")
-        else _plain(entry) | {"id": call.call_id}
+        else plain(entry) | {"id": call.call_id}
         for call, entry in zip(parse(response, choice=choice), entries, strict=True)
     ]
     return _message({key: fields[key] for key in fields if key not in _OUTPUT_ONLY}, tool_calls)
@@ -51,6 +67,7 @@ class _Slot(Draft):
     given_id: str = ""  # As the server sent it. `call_id` differs if that was empty or taken.
     signature: Any = None  # Gemini's thought signature, which the history must keep.
     announced: bool = False  # The name came again, so a twin may be about to start.
+    may_repeat: bool = False  # Nothing sets it apart from an earlier call but its arguments.
     sent: ToolCall | None = None
 
 
@@ -64,15 +81,20 @@ class Stream:
     def __init__(self, *, choice: int = 0) -> None:
         self._choice = choice
         self._ids = Ids(unique=True)
+        self._turn = Turn()
+        self._deltas: list[Any] = []  # Read only when the message is asked for.
         self._slots: list[_Slot] = []
-        self._sent = 0  # Calls leave in order, so those handed over are a prefix of the slots.
+        self._done = 0  # Calls leave in order, so those dealt with are a prefix of the slots.
         self._latest: dict[int | tuple[int, str], _Slot] = {}  # By index, and by index and id.
-        self._prose: dict[str, list[str]] = {}
-        self._reason: object = None
+        self._has_ids = False
+        self._reason = ""
+        self._goes_on = False  # Calls came after a reason: this server puts one on every chunk.
+        self._counted = False  # The last chunk held only the count of tokens.
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take a chunk, and give the calls that are now known to be complete."""
-        if get(event, "choices") is None and (get(event, "usage") or get(event, "error")):
+        if not get(event, "choices") and (get(event, "usage") or get(event, "error")):
+            self._counted = not get(event, "error")
             return []
         ready: list[ToolCall] = []
         for choice in _CHUNK.records(event, "choices", required=True):
@@ -81,26 +103,45 @@ class Stream:
             delta = _CHUNK.record(choice, "delta")
             if delta is None and has(choice, "message"):
                 raise _CHUNK.wrong(event, "its choice has no 'delta'")
-            for key in _PROSE:
-                if isinstance(text := get(delta, key), str):
-                    self._prose.setdefault(key, []).append(text)
-            entries = _entries(_CHUNK, delta)
+            self._deltas.append(delta)
+            if entries := _entries(_CHUNK, delta):
+                self._goes_on |= bool(self._reason)
+                self._reason, self._counted = "", False
             for entry in entries:
                 ready += self._add(entry)
-            if reason := get(choice, "finish_reason"):
+            if reason := _CHUNK.text(choice, "finish_reason"):
                 ready += self._finish(reason, alone=not entries)
         return ready
 
     def close(self) -> list[ToolCall]:
         """Give the calls that are left. Those that were cut off are marked `incomplete`."""
-        return [self._send(self._was_cut_off(slot)) for slot in self._slots[self._sent :]]
+        rest, finished = [], True
+        # With no reason to go by, the server's last word is all that tells `{}` from a placeholder.
+        looks_over = not self._reason and (self._counted or self._goes_on)
+        for slot in self._slots[self._done :]:
+            followed = slot is not self._slots[-1] and slot.is_whole()
+            followed |= looks_over and slot.is_closed()
+            # A call never runs without those before it, on which it may depend.
+            finished &= call_finished(self._reason, slot.text, followed=followed)
+            rest += self._send(not finished)
+        return rest
 
     def message(self) -> dict[str, Any]:
         """Give the assistant message for the history, with the calls handed over so far."""
+        fields: dict[str, Any] = {
+            key: "".join(text for d in self._deltas if isinstance(text := get(d, key), str))
+            for key in _PROSE
+        }
+        fields["reasoning_details"] = _reasoning_details(self._deltas)
         return _message(
-            {key: text for key, parts in self._prose.items() if (text := "".join(parts))},
+            {key: value for key, value in fields.items() if value},
             [_entry(slot.sent, slot.signature) for slot in self._slots if slot.sent],
         )
+
+    def messages(self) -> list[Any]:
+        """Give what the model has said, for the history: `message()`, unless that is empty."""
+        said = self.message()
+        return [said] if said["content"] or said.keys() & {"tool_calls", "refusal"} else []
 
     def _add(self, entry: object) -> list[ToolCall]:
         index, given_id = _CHUNK.index(entry, "index"), _CHUNK.text(entry, "id")
@@ -110,68 +151,117 @@ class Stream:
         ready = []
         # Most entries hold only a fragment, for a call that is under way.
         if slot is None or name or given_id or slot.announced:
-            if slot and name and not (given_id or get(entry, "type") or slot.fragments):
-                name = slot.name = slot.name + name if name != slot.name else name  # In pieces.
-            elif slot and given_id and not (slot.given_id or slot.fragments or slot.sent):
-                if name in ("", slot.name):  # The id came after the name.
-                    slot.given_id, slot.call_id = given_id, self._ids.take(given_id)
-            elif slot and _repeats(slot, given_id, name, fragment):
-                return []
-            if slot is None or _starts_anew(slot, given_id, name, fragment):
-                if self._sent == len(self._slots) - 1 and self._slots[-1].is_closed():
-                    ready.append(self._send())
-                slot = self._open(index, given_id, name or (slot.name if slot else ""))
+            if slot and not (slot.fragments or slot.sent):
+                name = self._amend(slot, entry, given_id, name)
+            if slot is None or _starts_anew(slot, entry, given_id, name, fragment):
+                ready = self._send_whole()
+                slot = self._open(index, entry, name, slot)
             slot.name = slot.name or name
-            slot.announced = bool(name and slot.fragments and not fragment)
+            slot.announced = bool((name or slot.announced) and slot.fragments and not fragment)
         slot.signature = get(entry, "extra_content") or slot.signature
-        if fragment:
+        if fragment and not slot.sent:
             slot.fragments.append(fragment)
         return ready
 
-    def _open(self, index: int, given_id: str, name: str) -> _Slot:
-        slot = self._latest[index] = _Slot(self._ids.take(given_id), name, given_id=given_id)
+    def _amend(self, slot: _Slot, entry: object, given_id: str, name: str) -> str:
+        """Take an id that comes after the name, or more of the name. Gives the name so far."""
+        if given_id and not slot.given_id and name in ("", slot.name):
+            slot.given_id, slot.call_id, slot.may_repeat = given_id, self._ids.take(given_id), False
+        elif name and _is_same_call(slot, entry, given_id):
+            name = slot.name = name if name.startswith(slot.name) else slot.name + name
+        return name
+
+    def _open(self, index: int, entry: object, name: str, before: _Slot | None) -> _Slot:
+        given_id = _CHUNK.text(entry, "id")
+        if before is None:
+            may_repeat = self._has_ids and get(entry, "id") is None
+        elif before.announced and not name:  # An earlier entry gave this one's name and id.
+            name, given_id, before.announced = before.name, before.given_id, False
+            may_repeat = bool(given_id)
+        elif may_repeat := _is_same_call(before, entry, given_id):
+            given_id = before.given_id
+        slot = _Slot(self._ids.take(given_id), name, given_id=given_id, may_repeat=may_repeat)
+        self._has_ids |= bool(given_id)
+        self._latest[index] = slot
         if given_id:
             self._latest[index, given_id] = slot
         self._slots.append(slot)
         return slot
 
-    def _finish(self, reason: object, *, alone: bool) -> list[ToolCall]:
-        self._reason = reason
+    def _finish(self, reason: str, *, alone: bool) -> list[ToolCall]:
+        ended_well = call_finished(reason)
+        if alone or not (ended_well and self._goes_on):
+            self._reason = reason
+        if not ended_well:
+            return []
+        # Some servers put a reason on every chunk, so one beside a fragment proves little.
+        return self.close() if alone else self._send_whole()
+
+    def _send_whole(self) -> list[ToolCall]:
         ready = []
-        while reason not in _CUT_OFF and self._sent < len(self._slots):
-            # Some servers put a reason on every chunk, so one beside a fragment proves little.
-            slot = self._slots[self._sent]
-            if not (alone or slot.is_closed()):
-                break
-            ready.append(self._send())
+        while self._done < len(self._slots) and self._slots[self._done].is_whole():
+            ready += self._send()
         return ready
 
-    def _was_cut_off(self, slot: _Slot) -> bool:
-        if self._reason in _CUT_OFF:
-            return slot is self._slots[-1] or not slot.is_closed()
-        return not self._reason and not slot.is_closed()  # Some servers never send a reason.
-
-    def _send(self, incomplete: bool = False) -> ToolCall:
-        slot = self._slots[self._sent]
-        self._sent += 1
-        slot.sent = slot.call(incomplete=incomplete)
-        return slot.sent
+    def _send(self, incomplete: bool = False) -> list[ToolCall]:
+        slot = self._slots[self._done]
+        self._done += 1
+        slot.fragments = [_one_object(slot.text)]
+        if slot.may_repeat and any(_repeats(slot, s) for s in self._slots if s.sent):
+            return []
+        slot.sent = slot.call(self._turn, incomplete=incomplete)
+        return [slot.sent]
 
 
-def _repeats(slot: _Slot, given_id: str, name: str, fragment: str) -> bool:
-    """Whether an entry sends a finished call again, which must not run twice."""
-    same = bool(given_id) and (given_id, name) == (slot.given_id, slot.name)
-    return same and fragment.startswith("{") and slot.is_closed() and fragment == slot.text
+def _is_same_call(slot: _Slot, entry: object, given_id: str) -> bool:
+    """Whether an entry's id lets it be more of a call. Without ids, a `type` opens a new one."""
+    return given_id == slot.given_id if given_id else bool(slot.given_id) or not get(entry, "type")
 
 
-def _starts_anew(slot: _Slot, given_id: str, name: str, fragment: str) -> bool:
+def _starts_anew(slot: _Slot, entry: object, given_id: str, name: str, fragment: str) -> bool:
     """Whether an entry at a known index is another call: some servers put every call at 0."""
-    if name and slot.name and given_id and given_id != slot.given_id:
+    if name and slot.name and (name != slot.name or given_id not in ("", slot.given_id)):
         return True
-    if name and slot.name and name != slot.name:
+    if not ((name or slot.announced) and fragment.lstrip().startswith("{") and slot.is_closed()):
+        return False
+    return slot.is_whole() or not _is_same_call(slot, entry, given_id)
+
+
+def _repeats(slot: _Slot, earlier: _Slot) -> bool:
+    """Whether a call is an earlier one sent again, or as much of that as had come."""
+    if slot.is_like(earlier):
         return True
-    again = bool(name) or slot.announced
-    return again and fragment.lstrip().startswith("{") and slot.is_closed()
+    begun = "".join(earlier.text.split()).startswith("".join(slot.text.split()))
+    return slot.name == earlier.name and begun and bool(slot.text)
+
+
+def _one_object(text: str) -> str:
+    """Undo what servers make of one object: they send it twice, or beside a `{}`."""
+    if not _NEXT_OBJECT.search(text):
+        return text
+    drafts, at, decoder = [], 0, json.JSONDecoder()
+    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            start, at = at, decoder.raw_decode(text, at)[1]
+        except (ValueError, RecursionError):
+            return text
+        drafts.append(Draft("", "", [text[start:at]]))
+    first, *others = [draft for draft in drafts if not is_empty(draft.text)] or drafts
+    return first.text if all(map(first.is_like, others)) else text
+
+
+def _reasoning_details(deltas: list[Any]) -> list[dict[str, Any]]:
+    """Join OpenRouter's pieces of reasoning, which carry the upstream model's signatures."""
+    details: list[dict[str, Any]] = []
+    for piece in (plain(p) for d in deltas for p in _CHUNK.records(d, "reasoning_details")):
+        last = details[-1] if details else {}
+        key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece.get("type", ""))
+        if key and all(last.get(field) == piece.get(field) for field in ("type", "index")):
+            text = last.get(key, "") + piece.get(key, "")
+            last |= {field: value for field, value in piece.items() if value} | {key: text}
+        else:
+            details.append(piece)
+    return details
 
 
 def _choose(response: object, choice: int) -> tuple[Any, Sequence[Any]]:
@@ -200,12 +290,7 @@ def _function(shape: Shape, entry: object) -> tuple[str, object]:
 
 
 def _entry(call: ToolCall, signature: object) -> dict[str, Any]:
-    # Servers that decode the history's arguments refuse a blank or cut-off text.
-    text = as_text(call.arguments)
-    function = {
-        "name": call.name,
-        "arguments": "{}" if call.incomplete or not text.strip() else text,
-    }
+    function = {"name": call.name, "arguments": text_for_history(call)}
     entry = {"id": call.call_id, "type": "function", "function": function}
     return entry | {"extra_content": signature} if signature else entry
 
@@ -214,9 +299,3 @@ def _message(fields: dict[str, Any], tool_calls: list[dict[str, Any]]) -> dict[s
     if tool_calls:
         return {"role": "assistant", "content": None, **fields, "tool_calls": tool_calls}
     return {"role": "assistant", "content": "", **fields}
-
-
-def _plain(record: Any) -> dict[str, Any]:
-    if not isinstance(record, Mapping):
-        record = record.model_dump(mode="json", exclude_none=True, warnings=False)
-    return {key: value for key, value in record.items() if value is not None}

@@ -43,6 +43,15 @@ def has(source: object, key: str) -> bool:
     return hasattr(source, _snake(key))
 
 
+def plain(record: Any) -> dict[str, Any]:
+    """Give a record as a new dict under the wire's keys, without the fields that are None."""
+    if not isinstance(record, Mapping):
+        dump = getattr(record, "model_dump", None)
+        options = {"mode": "json", "by_alias": True, "exclude_none": True, "warnings": False}
+        record = dump(**options) if dump else vars(record)
+    return {key: value for key, value in record.items() if value is not None}
+
+
 class Shape:
     """One kind of payload, with getters that check a field's type."""
 
@@ -52,6 +61,8 @@ class Shape:
 
     def text(self, source: object, key: str) -> str:
         """Give a string field; a missing one is empty."""
+        if type(source) is dict and type(value := source.get(key)) is str:
+            return value
         value = get(source, key)
         if isinstance(value, str):
             return value
@@ -69,7 +80,7 @@ class Shape:
     def record(self, source: object, key: str, *, required: bool = False) -> Any:
         """Give a field that holds an object."""
         value = get(source, key)
-        if (value is None and not required) or _is_record(value):
+        if type(value) is dict or (value is None and not required) or _is_record(value):
             return value
         raise self.wrong(source, f"it has no object under {key!r}")
 
@@ -78,8 +89,12 @@ class Shape:
         value = get(source, key)
         if value is None and not required:
             return ()
-        if isinstance(value, (list, tuple)) and all(map(_is_record, value)):
-            return value
+        if isinstance(value, (list, tuple)):
+            for member in value:
+                if type(member) is not dict and not _is_record(member):
+                    break
+            else:
+                return value
         raise self.wrong(source, f"it has no list of objects under {key!r}")
 
     def wrong(self, source: object, fault: str) -> ShapeError:
@@ -104,4 +119,4 @@ class Shape:
 
 
 def _is_record(value: object) -> bool:
-    return type(value) is dict or hasattr(value, "__dict__") or isinstance(value, Mapping)
+    return hasattr(value, "__dict__") or isinstance(value, Mapping)

@@ -1,75 +1,126 @@
 """Reads the APIs whose responses are lists of output items: OpenAI's Responses and Realtime."""
 
 from collections import defaultdict, deque
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from toolrt import ToolCall
-from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import as_arguments
+from toolrt import ToolCall, Turn
+from toolrt.providers._ids import Ids, with_program
+from toolrt.providers._read.draft import as_arguments, as_one_turn, is_empty
+from toolrt.providers._read.ending import call_finished
 from toolrt.providers._read.fields import Shape, get
 
+_ARGUMENTS = "response.function_call_arguments"
+_TEXT = "response.output_text.delta"
+_PIECES = frozenset({f"{_ARGUMENTS}.delta", f"{_ARGUMENTS}.done", _TEXT})
 _CLOSING = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _ENDED = ("completed", "incomplete", "failed", "cancelled")
 
 
-def whole_calls(shape: Shape, response: object) -> list[ToolCall]:
+def whole_calls(shape: Shape, response: object, namespace: str | None = None) -> list[ToolCall]:
     """Give the calls of a response that has ended."""
     ids = Ids(get(response, "id"))
-    return [_named(call, ids) for call in _calls(shape, response)]
+    status, records = _output(shape, response)
+    calls = [
+        _call(shape, record, get(record, "arguments"), ids, _finished(record, status))
+        for record in records
+        if _is_ours(record, namespace)
+    ]
+    return as_one_turn(calls)
 
 
-def _calls(shape: Shape, response: object) -> list[ToolCall]:
-    status = shape.text(response, "status") or "completed"
+def _output(shape: Shape, response: object) -> tuple[str, Sequence[Any]]:
+    status = shape.text(response, "status")
     if status in ("queued", "in_progress"):
         raise shape.wrong(response, f"it is still {status}")
     # An error body may have a status too, so only the API's own excuses a missing output.
-    items = shape.records(response, "output", required=get(response, "status") not in _ENDED)
-    calls = []
-    for item in items:
-        if get(item, "type") == "function_call":
-            ended_well = (get(item, "status") or status) == "completed"
-            calls.append(_call(shape, item, not ended_well or status in ("cancelled", "failed")))
-    return calls
+    return status or "completed", shape.records(response, "output", required=status not in _ENDED)
 
 
-def _call(shape: Shape, item: object, incomplete: bool) -> ToolCall:
-    arguments = as_arguments(get(item, "arguments"))
-    return ToolCall(shape.text(item, "name"), arguments, shape.text(item, "call_id"), incomplete)
+def _is_ours(record: object, namespace: str | None) -> bool:
+    if get(record, "type") != "function_call":
+        return False
+    # A deferred function that is in no namespace comes back in one of its own name.
+    given = get(record, "namespace")
+    return not given or given in (namespace, get(record, "name"))
 
 
-def _named(call: ToolCall, ids: Ids) -> ToolCall:
-    call_id = ids.take(call.call_id)
-    return call if call_id == call.call_id else replace(call, call_id=call_id)
+def _finished(record: object, ending: str) -> bool:
+    # A call from a program stays `in_progress` in a response that has completed.
+    status = get(record, "status")
+    return status != "incomplete" and call_finished(ending, followed=status == "completed")
+
+
+def _call(
+    shape: Shape,
+    record: object,
+    arguments: object,
+    ids: Ids,
+    finished: bool,
+    turn: Turn | None = None,
+) -> ToolCall:
+    call_id = ids.take(shape.text(record, "call_id"))
+    if (caller := get(record, "caller")) and get(caller, "type") == "program":
+        call_id = with_program(call_id, shape.text(caller, "caller_id"))
+    name = shape.text(record, "name")
+    return ToolCall(name, as_arguments(arguments), call_id, not finished, turn=turn)
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    record: Any  # The server's latest word on it.
+    index: int | None  # None if only the closing event has it.
+    is_call: bool  # A call for the runtime.
+    announced: object = None  # Its arguments when it was added, which are usually empty.
+    arguments: object = None  # The last that it had when done, unless those were empty.
+    done: bool = False
+    sent: ToolCall | None = None
+
+    def update(self, record: object, *, done: bool) -> None:
+        self.record, self.done = record, self.done or done
+        arguments = get(record, "arguments")
+        if not done:
+            self.announced = arguments
+        elif not is_empty(arguments):
+            self.arguments = arguments
 
 
 @dataclass(slots=True)
-class _Item:
-    call: ToolCall  # With the provider's id, which may be empty.
-    sent: bool = False
+class Response:
+    turn: Turn = field(default_factory=Turn)
+    items: dict[tuple[int, str], Item] = field(default_factory=dict)  # By index and call id.
+    unsent: deque[Item] = field(default_factory=deque)
+    listed: list[Item] = field(default_factory=list)  # As the closing event has them.
+    ending: str = ""
 
 
 class ItemStream:
     """One call shows up in three closing events, and is handed over once.
 
-    `function_call_arguments.done` also fires for a call that was interrupted, so only the item's
-    own status counts, and the fragments are never needed.
+    `function_call_arguments.done` also fires for a call that was interrupted, so only a status
+    counts. An item that is done without arguments waits for the end, where they may yet come.
     """
 
     _shape: Shape
+    _namespace: str | None = None
 
     def __init__(self) -> None:
         self._ids = Ids()
-        # By response id (empty in the Responses API), then by output index and call id.
-        self._responses: dict[str, dict[tuple[int, str], _Item]] = {}
-        self._ended: set[str] = set()  # Kept until the next response, in case an event repeats.
+        # By id, which is empty in the Responses API. One that has ended is kept until the next
+        # begins, in case an event repeats.
+        self._responses: dict[str, Response] = {}
+        self._pieces: list[Any] = []  # Events that are read only if an item lacks their text.
         self._cut_off: list[ToolCall] = []
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take a server event, and give the calls that are now known to be complete."""
         kind = self._shape.text(event, "type")
+        if kind in _PIECES:
+            self._pieces.append(event)
+            return []
         if kind in ("response.created", "response.output_item.added"):
-            while self._ended:
-                del self._responses[self._ended.pop()]
+            self._forget_ended()
         if kind in ("response.output_item.added", "response.output_item.done"):
             return self._see(event, done=kind.endswith("done"))
         if kind in _CLOSING:
@@ -79,56 +130,111 @@ class ItemStream:
         return []
 
     def close(self) -> list[ToolCall]:
-        """Give the calls that are left. They were cut off, and are marked `incomplete`."""
-        for items in self._responses.values():
-            self._give_up(items)
-        return self.take_cut_off()
+        """Give the calls that are left. Those that were cut off are marked `incomplete`."""
+        rest = [call for key in self._responses for call in self._send_all(key)]
+        return self.take_cut_off() + rest
 
     def take_cut_off(self) -> list[ToolCall]:
         """Like `close`, but only for responses that have ended, so the stream can carry on."""
         rest, self._cut_off = self._cut_off, []
         return rest
 
+    def _forget_ended(self) -> None:
+        if any(response.ending for response in self._responses.values()):
+            self._responses = {key: r for key, r in self._responses.items() if not r.ending}
+            self._pieces = [
+                e for e in self._pieces if self._shape.text(e, "response_id") in self._responses
+            ]
+
     def _see(self, event: object, *, done: bool) -> list[ToolCall]:
         record = self._shape.record(event, "item", required=True)
-        if get(record, "type") != "function_call":
-            return []
-        # An item without a status waits for the response's.
-        call = _call(self._shape, record, not (done and get(record, "status") == "completed"))
-        items = self._responses.setdefault(self._shape.text(event, "response_id"), {})
-        index, call_id = self._shape.index(event, "output_index"), call.call_id or ""
-        if call_id and (index, "") in items and not items[index, ""].sent:
-            del items[index, ""]  # It was announced before it had an id.
-        return self._send(items.setdefault((index, call_id), _Item(call)), call)
-
-    def _end(self, response: object) -> list[ToolCall]:
-        key = self._shape.text(response, "id")
-        if key not in self._responses and "" in self._responses:
-            key = ""
-        items = self._responses.setdefault(key, {})
-        # Servers renumber and rename items in the closing event; only the call ids hold still.
-        known: defaultdict[str | None, deque[_Item]] = defaultdict(deque)
-        for item in items.values():
-            known[item.call.call_id].append(item)
+        key, index = (
+            self._shape.text(event, "response_id"),
+            self._shape.index(event, "output_index"),
+        )
+        response = self._responses.setdefault(key, Response())
+        items, call_id = response.items, self._shape.text(record, "call_id")
+        early = items.get((index, ""))
+        if call_id and early and early.is_call and not early.sent:
+            items[index, call_id] = items.pop((index, ""))  # It was announced before it had an id.
+        item = items.get((index, call_id))
+        if item is None or item.is_call != _is_ours(record, self._namespace):
+            item = items[index, call_id] = self._add(response, record, index)
+        item.update(record, done=done)
         ready = []
-        for call in _calls(self._shape, response):
-            if twins := known[call.call_id] or known[""]:
-                item = twins.popleft()
-            else:
-                item = items[-1 - len(items), call.call_id or ""] = _Item(call)
-            ready += self._send(item, call)
-        self._give_up(items)
-        self._ended.add(key)
+        while response.unsent and self._is_ready(key, response.unsent[0]):
+            ready.append(self._send(key, finished=True))
         return ready
 
-    def _send(self, item: _Item, call: ToolCall) -> list[ToolCall]:
-        if item.sent:
-            return []
-        item.call, item.sent = call, not call.incomplete
-        return [_named(call, self._ids)] if item.sent else []
+    def _end(self, closing: object) -> list[ToolCall]:
+        key = self._shape.text(closing, "id")
+        if key not in self._responses and "" in self._responses:
+            key = ""
+        response = self._responses.setdefault(key, Response())
+        response.ending, records = _output(self._shape, closing)
+        # Servers renumber and rename items in the closing event; only the call ids hold still.
+        known: defaultdict[str, deque[Item]] = defaultdict(deque)
+        for item in response.items.values():
+            if item.is_call:
+                known[self._shape.text(item.record, "call_id")].append(item)
+        response.listed = []
+        for record in records:
+            call_id = self._shape.text(record, "call_id")
+            if not _is_ours(record, self._namespace):
+                item = Item(record, None, is_call=False)
+            elif twins := known[call_id] or known[""]:
+                item = twins.popleft()
+            else:
+                item = self._add(response, record, None)
+                response.items[-1 - len(response.items), call_id] = item
+            item.update(record, done=True)
+            response.listed.append(item)
+        calls = self._send_all(key)
+        self._cut_off += [call for call in calls if call.incomplete]
+        return [call for call in calls if not call.incomplete]
 
-    def _give_up(self, items: dict[tuple[int, str], _Item]) -> None:
-        for item in items.values():
-            if not item.sent:
-                item.sent = True
-                self._cut_off.append(_named(item.call, self._ids))
+    def _add(self, response: Response, record: object, index: int | None) -> Item:
+        item = Item(record, index, _is_ours(record, self._namespace))
+        if item.is_call:
+            response.unsent.append(item)
+        return item
+
+    def _is_ready(self, key: str, item: Item) -> bool:
+        return item.done and _finished(item.record, "") and not is_empty(self._arguments(key, item))
+
+    def _send_all(self, key: str) -> list[ToolCall]:
+        response, calls = self._responses[key], []
+        ended_well = call_finished(response.ending)
+        while response.unsent:
+            item = response.unsent[0]
+            # Otherwise its arguments may be among what never came.
+            has_all = item in response.listed or not is_empty(self._arguments(key, item))
+            judged = item.done and bool(response.ending) and (has_all or ended_well)
+            finished = judged and _finished(item.record, response.ending)
+            calls.append(self._send(key, finished=finished))
+        return calls
+
+    def _send(self, key: str, *, finished: bool) -> ToolCall:
+        response = self._responses[key]
+        item = response.unsent.popleft()
+        arguments = self._arguments(key, item)
+        item.sent = _call(self._shape, item.record, arguments, self._ids, finished, response.turn)
+        return item.sent
+
+    def _arguments(self, key: str, item: Item) -> object:
+        """Give the arguments from wherever this server has put them."""
+        if item.arguments is not None:
+            return item.arguments
+        whole = self._pieces_of(key, item, "arguments")
+        others = (*whole, "".join(self._pieces_of(key, item, "delta")), item.announced)
+        return next((text for text in others if not is_empty(text)), get(item.record, "arguments"))
+
+    def _pieces_of(self, key: str, item: Item, field: str) -> list[str]:
+        shape = self._shape
+        return [
+            shape.text(event, field)
+            for event in self._pieces
+            if shape.index(event, "output_index") == item.index
+            and shape.text(event, "response_id") == key
+            and (get(event, "type") == _TEXT) != item.is_call
+        ]

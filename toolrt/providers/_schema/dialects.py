@@ -22,6 +22,7 @@ class Dialect:
     closed: bool = False  # Every object lists all its keys.
     all_required: bool = False  # An optional property has to be a nullable one.
     openapi: bool = False  # Google's subset of OpenAPI 3.0.
+    names: re.Pattern[str] | None = None  # What a parameter may be called.
 
 
 def _words(text: str) -> frozenset[str]:
@@ -31,6 +32,8 @@ def _words(text: str) -> frozenset[str]:
 _FORMATS = _words("date-time time date duration email hostname ipv4 ipv6 uuid")
 
 PLAIN = Dialect(title="this provider", verbatim=True)
+
+ANTHROPIC = replace(PLAIN, title="Anthropic", names=re.compile(r"[A-Za-z0-9_.-]{1,64}"))
 
 OPENAI_STRICT = Dialect(
     title="OpenAI's strict mode",
@@ -52,6 +55,7 @@ ANTHROPIC_STRICT = Dialect(
     bad_pattern=re.compile(r"\(\?<?[=!]|\\[1-9bBk]"),
     max_min_items=1,
     refs="acyclic",
+    names=ANTHROPIC.names,
     typed=True,
     closed=True,
 )
@@ -74,4 +78,5 @@ GEMINI_LIVE = Dialect(
     refs="inline",
     typed=True,
     openapi=True,
+    names=re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}"),
 )

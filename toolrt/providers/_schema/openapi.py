@@ -1,11 +1,6 @@
 """The last step to Google's subset of OpenAPI 3.0, which is all that Gemini Live takes."""
 
-import re
-
 from toolrt.providers._schema.keywords import Schema
-from toolrt.providers._schema.source import Inexpressible
-
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 
 
 def to_openapi(shape: Schema) -> Schema:
@@ -21,11 +16,3 @@ def to_openapi(shape: Schema) -> Schema:
     if "description" in shape and "description" in others[0]:
         shape["description"] += f"\n\n{others[0]['description']}"
     return dict(others[0]) | shape
-
-
-def check_names(root: Schema) -> None:
-    for name in root.get("properties", ()):
-        if not _NAME.fullmatch(name):
-            raise Inexpressible(
-                "properties", "#", f"has {name!r}, but a name must match {_NAME.pattern}"
-            )

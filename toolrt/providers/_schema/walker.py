@@ -14,7 +14,7 @@ from typing import Any
 from toolrt.providers._schema import keywords, limits
 from toolrt.providers._schema.dialects import OPENAI_STRICT, Dialect
 from toolrt.providers._schema.keywords import UNIONS, Schema, types_of, values_of
-from toolrt.providers._schema.openapi import check_names, to_openapi
+from toolrt.providers._schema.openapi import to_openapi
 from toolrt.providers._schema.source import Inexpressible, Source
 
 Tags = frozenset[str]
@@ -25,8 +25,10 @@ def export(schema: Schema, dialect: Dialect) -> Schema:
     exported = _Walker(schema, dialect).export()
     if dialect is OPENAI_STRICT:
         limits.check_openai(exported)
-    if dialect.openapi:
-        check_names(exported)
+    for name in exported.get("properties", ()):
+        if dialect.names and not dialect.names.fullmatch(name):
+            reason = f"has {name!r}, but a name must match {dialect.names.pattern}"
+            raise Inexpressible("properties", "#", reason)
     return exported
 
 

@@ -52,7 +52,10 @@ def arrange(
     texts: Texts = _TEXTS,
 ) -> Arrangement:
     native = native_async and style.has_native_async
-    batch = _without_superseded(_checked(results), native)
+    batch = _checked(results)
+    if native:  # Closing such a call would say that it failed, and shut out the truth that follows.
+        batch = [replace(r, final=False) if r.status is Status.UNKNOWN else r for r in batch]
+    batch = _without_superseded(batch, native)
     # By position, because two results may be equal. A nested call is none of the model's.
     direct = [at for at, result in enumerate(batch) if result.parent is None]
     chosen = [at for at in direct if batch[at].first]
@@ -72,7 +75,8 @@ def arrange(
     notes = []
     if style.media_follows:
         notes = [writer.attachment(piece) for piece in outputs.values() if piece.media]
-    notes += [writer.update(result) for at, result in enumerate(batch) if at not in outputs]
+    if len(outputs) < len(batch):
+        notes += [writer.update(result) for at, result in enumerate(batch) if at not in outputs]
     return Arrangement(list(outputs.values()), notes, native)
 
 
@@ -92,6 +96,8 @@ def _key(call: ToolCall | ToolResult) -> tuple[str | None, str]:
 
 def _without_superseded(batch: list[ToolResult], native: bool) -> list[ToolResult]:
     """Let a call's later result take the place of one that only said "not yet"."""
+    if len(batch) < 2:
+        return batch
     kept: list[ToolResult] = []
     interim: dict[tuple[str | None, str], int] = {}
     for result in batch:

@@ -41,7 +41,8 @@ def specs(tools: Tools, dialect: Dialect) -> list[Spec]:
 
 
 def refusal(name: str, dialect: Dialect, fault: Inexpressible) -> SchemaError:
-    remedy = " Change the schema, or declare this tool without strict." if dialect.closed else ""
+    strict_only = dialect.closed and not (dialect.names and fault.keyword == "properties")
+    remedy = " Change the schema, or declare this tool without strict." if strict_only else ""
     return SchemaError(
         f"Tool {name!r} cannot be declared for {dialect.title}: {fault.keyword!r} at "
         f"{fault.path} {fault.reason}.{remedy}",

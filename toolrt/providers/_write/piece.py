@@ -68,6 +68,8 @@ class Writer:
         return output._replace(text=_mark(self.texts.attachment, output.result, {}))
 
     def _content(self, result: ToolResult) -> tuple[str, list[Media]]:
+        if not result.parts:
+            return result.content, []
         lines = [result.content] if result.content else []
         media = []
         for part in result.parts:
