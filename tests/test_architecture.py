@@ -85,7 +85,7 @@ def test_no_files_import_each_other():
 OWNERS = {
     "_schedule/scheduler.py": {"state", "cancellable", "stop"},
     "_run/runner.py": {"task", "returned"},
-    "_engine.py": {"on_progress"},
+    "_engine.py": {"on_progress", "context", "parent", "turn", "middleware"},  # Dropped at the end.
     "_outcomes.py": {"uncut_size"},
     "_admission.py": {"tool", "text", "args", "rules"},
     "_inbox.py": {

@@ -21,6 +21,8 @@ from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.unknown import CallRecord
 from toolrt._settings import Settings
 
+_NO_SLOT = int(ToolFlag.NO_SLOT)  # Testing a flag as an enum takes ten times as long.
+
 
 class Admission:
     def __init__(self, settings: Settings, outcomes: Outcomes, coordinated: bool) -> None:
@@ -91,8 +93,9 @@ class Admission:
     def _rules(self, call: Call, confirmed: bool, in_order: bool) -> Rules:
         tool = call.tool
         has_policy = tool.on_duplicate != "allow"
-        is_harmless = tool.read_only and not (has_policy or tool.remember or tool._plan.cancellable)
-        held = self._coordinated and not is_harmless
+        held = self._coordinated and bool(
+            not tool.read_only or has_policy or tool.remember or tool._plan.cancellable
+        )
         rules = Rules(confirmed, call.turn if in_order else None, held)
         if has_policy or tool.remember:
             key = tool._plan.key(call.args)
@@ -109,17 +112,22 @@ class Admission:
         return rules
 
     def _limits(self, call: Call, tool_limit: int) -> tuple[Limit, ...]:
-        tool, settings, party = call.tool, self._settings, call.session.conversation.party
-        limits: list[Limit] = [
-            (((), tool.name), tool_limit),
-            ((party, tool.name), tool.max_concurrency_per_tenant or 0),
-            (((), PROCESSES), settings.max_processes if tool.run_in else 0),
-        ]
+        tool, settings = call.tool, self._settings
+        party = call.session.conversation.party
+        limits: tuple[Limit, ...] = ()
+        if tool_limit:
+            limits += ((((), tool.name), tool_limit),)
+        if tool.max_concurrency_per_tenant:
+            limits += (((party, tool.name), tool.max_concurrency_per_tenant),)
+        if tool.run_in:
+            limits += ((((), PROCESSES), settings.max_processes),)
         # A nested call works within the slot of its parent, which is waiting for it.
-        if self._has_limits and call.parent is None and ToolFlag.NO_SLOT not in tool.flags:
-            limits.append((((), None), settings.max_concurrency or 0))
-            limits.append(((party, None), settings.max_concurrency_per_tenant or 0))
-        return tuple([limit for limit in limits if limit[1]])
+        if self._has_limits and call.parent is None and not int(tool.flags) & _NO_SLOT:
+            if settings.max_concurrency:
+                limits += ((((), None), settings.max_concurrency),)
+            if settings.max_concurrency_per_tenant:
+                limits += (((party, None), settings.max_concurrency_per_tenant),)
+        return limits
 
 
 def record_of(call: Call, has_run: bool = False) -> CallRecord:

@@ -388,11 +388,6 @@ class Call:
         conversation = self.session.conversation
         return _log.naming(self.name, self.id, conversation.tenant, conversation.id)
 
-    def let_go(self) -> None:
-        """Drop what refers back to the call, so that freeing it needs no garbage collection."""
-        self.context = self.parent = self.turn = self.on_progress = None
-        self.middleware = ()
-
 
 def weigh(result: ToolResult) -> int:
     """Count a result's characters of content and bytes of media."""

@@ -21,6 +21,7 @@ from weakref import WeakValueDictionary
 from toolrt import _log
 from toolrt._admission import Admission
 from toolrt._call import (
+    ENDED,
     NEW,
     READY,
     RUNNING,
@@ -63,7 +64,10 @@ _UNKNOWN = Status.UNKNOWN
 
 
 def step(method: Callable[Concatenate[Engine, P], R]) -> Callable[Concatenate[Engine, P], R]:
-    """Mark a way in to the engine that changes the scheduler. Its orders are then carried out."""
+    """Mark a way in to the engine that changes the scheduler. Its orders are then carried out.
+
+    `submit` and `end`, which every call passes through, do the same without paying for a wrapper.
+    """
 
     @wraps(method)
     def run(self: Engine, *args: Any) -> Any:
@@ -100,6 +104,14 @@ class Engine:
         self._conversations: WeakValueDictionary[Scope, Conversation] = WeakValueDictionary()
         self._extras: dict[Call, _Extras] = {}
         self._carrying_out = False
+        self._logs_info = False
+
+    def open(self) -> None:
+        """Get ready to run on the loop that the tasks have been bound to."""
+        self.runner.open()
+        # The levels are read once, so that lines which are off cost nothing.
+        self.events.follow_log_level(self.settings.log_payloads)
+        self._logs_info = _log.wants(logging.INFO)
 
     def conversation(self, scope: Scope) -> Conversation:
         found = self._conversations.get(scope)
@@ -130,7 +142,7 @@ class Engine:
 
     # Admit
 
-    def _submit(
+    def submit(
         self,
         session: SessionState,
         name: str | ToolCall,
@@ -151,14 +163,16 @@ class Engine:
         if not session.accepting or _get_running_loop() is not tasks.loop:
             self.require_accepting(session)
         incomplete, approved = False, None
-        if isinstance(name, ToolCall):
-            if arguments is not None or call_id is not None:
-                raise TypeError("Pass either a ToolCall, or a name with its arguments and call_id.")
-            own_turn = name._take_turn()
-            turn, incomplete, approved = turn or own_turn, name.incomplete, name.approved
-            name, arguments, call_id = name.name, name.arguments, name.call_id
-        if type(name) is not str or (call_id and type(call_id) is not str):
-            name, call_id = str(name), call_id and str(call_id)
+        if type(name) is not str:
+            if isinstance(name, ToolCall):
+                if arguments is not None or call_id is not None:
+                    raise TypeError("Pass either a ToolCall, or a name with its arguments and id.")
+                own_turn = name._take_turn()
+                turn, incomplete, approved = turn or own_turn, name.incomplete, name.approved
+                name, arguments, call_id = name.name, name.arguments, name.call_id
+            name = str(name)
+        if call_id and type(call_id) is not str:
+            call_id = str(call_id)
 
         if tool is None:
             tool = session.catalog.by_name.get(name)
@@ -168,8 +182,8 @@ class Engine:
         parent = tasks.current.get()
         call = Call(call_id, name, session, tasks.now(), turn, copy_context(), parent, middleware)
         call.on_progress = on_progress
-        if turn is not None:
-            self.scheduler.open_turn(call)
+        if turn is not None and turn._began is None:
+            self.scheduler.open_turn(turn, call)
         # A redelivery is answered even if its tool has been removed since.
         if call_id in conversation.by_id and not incomplete:  # noqa: SIM102
             if (original := self._redeliver(call, arguments)) is not None:
@@ -183,12 +197,12 @@ class Engine:
                 answer = self._enter(call, may_be_eager)
             if answer is not None:
                 self._publish(call, answer)
+            if self.scheduler.orders:
+                self._carry_out()
         except BaseException:  # From a signal handler, say. The body may run, with nobody waiting.
             self.inbox.remove_reader(call)
             raise
         return call
-
-    submit = step(_submit)
 
     @step
     def submit_all(
@@ -196,8 +210,12 @@ class Engine:
     ) -> None:
         """Admit one turn before any of it starts. `calls` gets each, even if a later one raises."""
         turn = (requests[0]._take_turn() if requests else None) or Turn()
-        for request in requests:
-            calls.append(self._submit(session, request, None, None, turn, False))
+        was_carrying_out, self._carrying_out = self._carrying_out, True
+        try:
+            for request in requests:
+                calls.append(self.submit(session, request, None, None, turn, False))
+        finally:
+            self._carrying_out = was_carrying_out
 
     def _redeliver(self, call: Call, arguments: Arguments) -> Call | None:
         """Give the call in flight that has this one's id, name and arguments, and join it."""
@@ -242,7 +260,7 @@ class Engine:
             full = "max_in_flight of the runtime"
         elif self.events.swamped and self.events.is_swamped(session.listeners):
             full = "a listener's backlog"
-        if (rules is not None and rules.memo is not None) or self.history.unknown.names:
+        if call.tool.remember or self.history.unknown.names:
             # The last call wins, so even a remembered one first stops the one in flight.
             replaces = call.tool.on_duplicate == "replace" and scheduler.has_duplicate(call)
             if not replaces and (answer := self.history.answer(call)) is not None:
@@ -250,7 +268,8 @@ class Engine:
             if full is None and not self.history.reserve(call):
                 full = "max_remembered"
         if (refusal := scheduler.admit(call, full is None)) is not None:
-            self.history.release(call)
+            if call.tool.remember or call.tool.idempotent:
+                self.history.release(call)
             return self._refusal(call, refusal, full)
 
         session.conversation.add(call)
@@ -275,7 +294,7 @@ class Engine:
         verdict, other = refusal
         if verdict is Verdict.OVERLOADED:
             _log.warning("call refused for load", limit=full, **call.about())
-        elif _log.wants(logging.INFO):
+        elif self._logs_info:
             holder = {f"holder_{k}": v for k, v in other.about().items()} if other else {}
             _log.info("call refused", why=verdict.value, **call.about(), **holder)
         if other is None:
@@ -287,7 +306,7 @@ class Engine:
             verdict,
             other.id if is_own else None,
             other.tool._plan.cancellable,
-            has_ended=other.concluded,
+            has_ended=other.state is ENDED,
             is_nested=other.parent_id is not None,
         )
 
@@ -307,7 +326,7 @@ class Engine:
                 elif order is START and call.state is READY:
                     self._start_waiter(call)
                 elif order is WITHDRAWN:
-                    self._conclude(call, self.outcomes.stopped(call, started=False))
+                    self.end(call, self.outcomes.stopped(call, started=False))
                 elif order is OUT_OF_LINE and call in self._claims:
                     self._claims[call].changed()
         finally:
@@ -315,10 +334,11 @@ class Engine:
 
     def _start_waiter(self, call: Call) -> None:
         # The call that it waited behind may have left the answer.
-        if (answer := self.history.answer(call)) is not None:
-            self._end(call, answer)
+        may_be_answered = call.tool.remember or call.tool.idempotent or self.history.unknown.names
+        if may_be_answered and (answer := self.history.answer(call)) is not None:
+            self.end(call, answer)
         elif call not in self._claims or self._claims[call].may_start():
-            self.start(call)
+            self.runner.start(call, False)
 
     @step
     def let_through(self, call: Call) -> None:
@@ -375,7 +395,7 @@ class Engine:
 
     def idempotency_key(self, call: Call) -> str:
         claim = self._claims.get(call)
-        return (claim and claim.idempotency_key) or self.history.inherited.get(call, call.own_key)
+        return (claim and claim.idempotency_key) or self.history.idempotency_key(call)
 
     def fence(self, call: Call) -> int | None:
         return self._claims[call].fence if call in self._claims else None
@@ -454,13 +474,12 @@ class Engine:
         _log.warning("call timed out", seconds=seconds, stopping=stopping, at=where, **call.about())
         return stopping
 
-    @step
     def overdue(self, call: Call) -> None:
         """Answer for a body that has timed out, and has not stopped."""
         if not call.concluded:
             result = self.outcomes.say(call, Status.TIMED_OUT, "overdue")
             result.final = False
-            self._answer(call, result)
+            self.answer(call, result)
 
     @step
     def abandon(self, call: Call) -> None:
@@ -478,24 +497,21 @@ class Engine:
 
     # Deliver
 
-    def _end(self, call: Call, result: ToolResult) -> None:
+    def end(self, call: Call, result: ToolResult) -> None:
         """Take an admitted call's final result."""
-        is_news = call.rules is not None or result.status is _UNKNOWN or self.history.unknown.names
-        if is_news and call.state is RUNNING:
-            self.history.learn(call, result)
-        self.scheduler.end(call)
-        self._conclude(call, result)
-
-    end = step(_end)
-
-    def _conclude(self, call: Call, result: ToolResult) -> None:
-        self.runner.forget(call)
-        if self.history.reserved or self.history.inherited:
-            self.history.release(call)
+        scheduler, history = self.scheduler, self.history
+        if call.tool.remember or call.tool.idempotent or result.status is _UNKNOWN or call.latest:
+            history.end(call, result)
+        if call.state is not ENDED:  # The scheduler itself ends one that it withdraws.
+            scheduler.end(call)
+        if self.runner.timers:
+            self.runner.cancel_timers(call)
         if self._claims and call in self._claims:
             self._claims[call].ended(result)  # It is published once it is on record.
         else:
             self._publish(call, result)
+        if scheduler.orders:
+            self._carry_out()
 
     def _publish(self, call: Call, result: ToolResult) -> None:
         if call.latest is not None and call.latest.final:
@@ -504,9 +520,13 @@ class Engine:
         session = call.session
         if call.state is not NEW:
             session.conversation.remove(call)
-        self._answer(call, result)
+        if self.scheduler.turns.places:
+            self.scheduler.replied(call)
+        self.inbox.answer(call, result)
         self.tally.count(result)
-        call.let_go()
+        # These may refer back to the call, and freeing it should need no garbage collection.
+        call.context = call.parent = call.turn = call.on_progress = None
+        call.middleware = ()
         if self._extras and (extras := self._extras.pop(call, None)) is not None:
             for finish in extras.finishers:
                 try:
@@ -527,15 +547,17 @@ class Engine:
         elif self.seam is not None:
             self.seam.coordinator.received(call.session.conversation.scope, truth)
 
+    @step
+    def answer(self, call: Call, result: ToolResult) -> None:
+        """Give a call a result that is not its last."""
+        self._answer(call, result)
+
     def _answer(self, call: Call, result: ToolResult) -> None:
         if call.reply is None:
-            if self.scheduler.turns.places:
-                self.scheduler.replied(call)
-            if self._claims and not result.final and call in self._claims:
+            self.scheduler.replied(call)
+            if call in self._claims:
                 self._claims[call].replied(result)
         self.inbox.answer(call, result)
-
-    answer = step(_answer)
 
     def post(self, conversation: Scope, result: ToolResult) -> None:
         """Put a result in an inbox, for a call that is not in flight here."""

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from toolrt._admission import record_of
-from toolrt._call import Call, Key, Scope, next_number, weigh
-from toolrt._outcomes import Outcomes
+from toolrt._call import RUNNING, Call, Key, Scope, next_number, weigh
+from toolrt._outcomes import Outcomes, copy_of
 from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.memory import Memory, Remembered
 from toolrt._schedule.unknown import CallRecord, UnknownCall, UnknownCalls
@@ -21,8 +21,8 @@ class History:
     def __init__(self, settings: Settings, outcomes: Outcomes, clock: Callable[[], float]) -> None:
         self.memory = Memory(clock, settings.max_remembered, settings.max_remembered_size)
         self.unknown = UnknownCalls(clock, settings.retention, settings.max_remembered, self._drop)
-        self.reserved: dict[Call, Key] = {}
-        self.inherited: dict[Call, str] = {}  # The idempotency keys of reruns.
+        self._reserved: dict[Call, Key] = {}
+        self._inherited: dict[Call, str] = {}  # The idempotency keys of reruns.
         self._outcomes = outcomes
         self._clock = clock
 
@@ -33,7 +33,7 @@ class History:
             return None
         if rules is not None and rules.memo and (earlier := self.memory.recall(rules.memo)):
             return self._outcomes.reused(call, earlier, rules.arguments)
-        self.inherited.pop(call, None)
+        self._inherited.pop(call, None)
         if call.name in self.unknown.names:
             # Numbers, not times, say what came before a turn: a clock may not have moved.
             began = call.turn and call.turn._began
@@ -41,7 +41,7 @@ class History:
             if met is not None and not met[1]:
                 return self._outcomes.say(call, Status.UNKNOWN, "earlier_unknown")
             if met is not None:
-                self.inherited[call] = met[0].record.idempotency_key
+                self._inherited[call] = met[0].record.idempotency_key
         return None
 
     def reserve(self, call: Call) -> bool:
@@ -50,34 +50,44 @@ class History:
         if rules is None or rules.memo is None or rules.held or call.tool.read_only:
             return True
         if self.memory.reserve(rules.memo, call.session.conversation.party):
-            self.reserved[call] = rules.memo
-        return call in self.reserved
+            self._reserved[call] = rules.memo
+        return call in self._reserved
 
     def release(self, call: Call) -> None:
         """Give up what `reserve` and `answer` have kept for a call."""
-        self.inherited.pop(call, None)
-        if (memo := self.reserved.pop(call, None)) is not None:
+        self._inherited.pop(call, None)
+        if (memo := self._reserved.pop(call, None)) is not None:
             self.memory.release(memo)
+
+    def end(self, call: Call, result: ToolResult) -> None:
+        if call.state is RUNNING:
+            self.learn(call, result)
+        self.release(call)
 
     def learn(self, call: Call, result: ToolResult) -> None:
         """Take note of how a body ended, or was lost sight of."""
         rules, tool, party = call.rules, call.tool, call.session.conversation.party
         held = rules is not None and rules.held
-        key = self.inherited.get(call) or call.own_key
         if result.status is Status.OK:
             if rules is not None and rules.memo is not None:
-                done = Remembered(call.id, rules.arguments, replace(result))
+                done = Remembered(call.id, rules.arguments, copy_of(result, call.id))
                 is_cache = held or tool.read_only
                 size = call.weigh(result)
                 self.memory.store(rules.memo, party, done, tool.remember, size, is_cache)
-            self.unknown.remove(key)
+            if self.unknown.names:
+                self.unknown.remove(self.idempotency_key(call))
         elif result.status is Status.UNKNOWN and not held:
-            record = replace(record_of(call, has_run=True), idempotency_key=key)
+            record = replace(
+                record_of(call, has_run=True), idempotency_key=self.idempotency_key(call)
+            )
             if record.remember:  # It keeps its place, for the day that it is resolved.
                 self.memory.reserve(record.equal, party)
             self.unknown.add(record, time.time() - (self._clock() - call.arrived))
         elif self.unknown.names:  # An abandoned body has said after all how it ended.
             self.unknown.remove(call.own_key)
+
+    def idempotency_key(self, call: Call) -> str:
+        return self._inherited.get(call) or call.own_key
 
     def told(self, conversation: Scope, result: ToolResult, is_received: bool) -> None:
         """Note that a conversation has received an `unknown` result, or has lost it again."""
@@ -92,7 +102,7 @@ class History:
         record = call.record
         result = self._outcomes.resolved(record, took_effect, output)
         if took_effect and record.remember:
-            done = Remembered(record.call_id, record.arguments, replace(result))
+            done = Remembered(record.call_id, record.arguments, copy_of(result, record.call_id))
             party = record.conversation  # Of no account, as its place is reserved.
             self.memory.store(record.equal, party, done, record.remember, weigh(result), False)
         self.unknown.remove(entry.idempotency_key)

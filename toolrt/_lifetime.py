@@ -225,7 +225,6 @@ class Lifetime:
         engine = self._engine
         await asyncio.wait([self._bound])
         if not self._closing.done():
-            engine.events.follow_log_level(engine.settings.log_payloads)
             self._catalog.open()
             await self._catalog.ready()
         if engine.seam is not None and not self._closing.done():
@@ -249,7 +248,7 @@ class Lifetime:
         engine = self._engine
         async with asyncio.TaskGroup() as group:
             engine.tasks.bind(group)
-            engine.runner.open()
+            engine.open()
             engine.tasks.run("toolrt close", self._close_when_asked)
             resolve(self._bound)
             while not self._wound_down.done():

@@ -1,7 +1,6 @@
 """Builds the result for each way that a call can be answered."""
 
 from asyncio import CancelledError
-from dataclasses import replace
 from typing import Any, Protocol
 
 from toolrt import _log
@@ -65,7 +64,9 @@ class Outcomes:
         """Turn what `returned` made of an update into a result that says it is not the end."""
         content = self._text(call, "running", update=update.content)
         content = self._cut(call, content, call.tool.max_content_chars)
-        return replace(update, status=Status.RUNNING, content=content, final=False)
+        return ToolResult(
+            call.id, call.name, Status.RUNNING, content, update.output, update.parts, final=False
+        )
 
     def raised(self, call: Call, error: BaseException) -> ToolResult:
         """Give the result for an exception from a body, a validator or a hook."""
@@ -145,7 +146,7 @@ class Outcomes:
             text = self._cut(call, text, call.tool.max_content_chars)
             return ToolResult(call.id, call.name, Status.REJECTED, text)
         kept = kept or self.say(call, _OK, "already_done")
-        return replace(kept, call_id=call.id, reused_from=earlier.call_id, first=True, parent=None)
+        return copy_of(kept, call.id, earlier.call_id)
 
     def refused(
         self,
@@ -217,6 +218,19 @@ class Outcomes:
         notice = self._text(call, "truncated", length=len(content))
         kept = max(limit - len(notice), limit // 2)
         return content[: kept - kept // 2] + notice + content[len(content) - kept // 2 :]
+
+
+def copy_of(done: ToolResult, call_id: str, reused_from: str | None = None) -> ToolResult:
+    """Give a final result again, as a reply."""
+    return ToolResult(
+        call_id,
+        done.name,
+        done.status,
+        done.content,
+        done.output,
+        done.parts,
+        reused_from=reused_from,
+    )
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

@@ -346,7 +346,7 @@ class Schedule:
         faults += [f"{r.call_id} leaks a secret" for r in trace.results() if "secret" in r.content]
         engine = host._runtime._engine
         scheduler = engine.scheduler
-        kept = engine.calls(), scheduler._keys.places, scheduler.turns.places, engine.runner._timers
+        kept = engine.calls(), scheduler._keys.places, scheduler.turns.places, engine.runner.timers
         if engine.scheduler.size or any(kept):
             faults.append(f"The closed runtime still holds {kept}")
         assert not faults, "\n".join([*faults, "", trace.timeline])

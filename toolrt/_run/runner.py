@@ -61,7 +61,7 @@ class Runner:
         self._executors: dict[str | None, Executor] = {}  # By `run_in`. Each starts on first use.
         # Only for the calls that have them.
         self._scopes: dict[Call, OneShotScope] = {}
-        self._timers: dict[Call, dict[str, asyncio.TimerHandle]] = {}
+        self.timers: dict[Call, dict[str, asyncio.TimerHandle]] = {}
         self._off_loop: dict[Call, tuple[Executor, RunContext[Any]]] = {}
 
     def open(self) -> None:
@@ -108,13 +108,11 @@ class Runner:
         self._after(call, name, seconds, self._engine.wait_ran_out)
 
     def end_limit(self, call: Call, name: str) -> None:
-        if timer := self._timers.get(call, {}).pop(name, None):
+        if timer := self.timers.get(call, {}).pop(name, None):
             timer.cancel()
 
-    def forget(self, call: Call) -> None:
-        """Drop what is kept for a call that has ended."""
-        call.task = None
-        for timer in self._timers.pop(call, {}).values():
+    def cancel_timers(self, call: Call) -> None:
+        for timer in self.timers.pop(call, {}).values():
             timer.cancel()
 
     def stack(self, call: Call) -> str:
@@ -136,6 +134,7 @@ class Runner:
             if hold_back:
                 await shortcuts.tick()
             if call.state is not READY:  # Withdrawn since it was spawned.
+                call.task = None
                 return
             self._tasks.current.set(call)
             tool = call.tool
@@ -164,6 +163,7 @@ class Runner:
             result = self._outcomes.raised(call, error)
         else:
             result = self._outcomes.returned(call, output)
+        call.task = None
         engine.end(call, result)
 
     def _enter_scope(self, call: Call) -> OneShotScope:
@@ -225,7 +225,7 @@ class Runner:
     def _timeout_paused(self) -> Iterator[None]:
         """Keep the time that the block takes out of the current call's timeout."""
         call = self._tasks.current.get()
-        timer = self._timers.get(call, {}).get("timeout")
+        timer = self.timers.get(call, {}).get("timeout")
         now = self._tasks.loop.time
         left = getattr(timer, "when", now)() - now()  # uvloop has none on a timer that is due.
         self.end_limit(call, "timeout")
@@ -236,7 +236,7 @@ class Runner:
                 self._after(call, "timeout", left, self._expire)
 
     def _after(self, call: Call, name: str, delay: float, action: Callable[[Call], None]) -> None:
-        timers = self._timers.setdefault(call, {})
+        timers = self.timers.setdefault(call, {})
         if name in timers:
             timers[name].cancel()
         timers[name] = self._tasks.loop.call_later(delay, action, call)

@@ -25,47 +25,66 @@ NOBODY: frozenset[Call] = frozenset()
 
 
 class _Line:
-    __slots__ = ("members", "name", "waiting")
+    __slots__ = ("members", "waiting")
 
-    def __init__(self, name: Hashable) -> None:
-        self.name = name
+    def __init__(self, first: Call, mode: str) -> None:
         # Oldest first, with their tickets. A plain dict would be slow to drain from the front.
-        self.members: dict[str, OrderedDict[Call, int]] = {}
+        self.members: dict[str, OrderedDict[Call, int]] = {mode: OrderedDict({first: 0})}
         # Calls with one stance become free in their order, so only the first has to be looked at.
         self.waiting: dict[_Stance, OrderedDict[Call, int]] = {}
 
     def first_ahead(self, call: Call, ticket: int, stance: _Stance) -> Call | None:
         mode, passes = stance
-        for conflict in _CONFLICTS[mode]:
-            if members := self.members.get(conflict):
-                for other, theirs in members.items():
-                    if theirs >= ticket:
+        for theirs, members in self.members.items():
+            if theirs in _CONFLICTS[mode]:
+                for other in members:
+                    if members[other] >= ticket:
                         break
                     if other is not call and other not in passes:
                         return other
         return None
+
+    def remove(self, call: Call, stance: _Stance) -> None:
+        members = self.members[stance[0]]
+        del members[call]
+        if not members:
+            del self.members[stance[0]]
+        if stance in self.waiting:
+            self.waiting[stance].pop(call, None)
+
+    def let_through(self, freed: list[Call]) -> None:
+        for stance, waiting in [*self.waiting.items()]:
+            while waiting:
+                first = next(iter(waiting))
+                if self.first_ahead(first, waiting[first], stance) is not None:
+                    break
+                del waiting[first]
+                freed.append(first)
+            else:
+                del self.waiting[stance]
 
 
 class Lines:
     """A line exists only while some call stands in it."""
 
     def __init__(self) -> None:
-        self.places: dict[Call, list[tuple[_Line, int, _Stance]]] = {}
-        self._lines: dict[Hashable, _Line] = {}
+        self.places: dict[Call, list[tuple[Hashable, int, _Stance]]] = {}  # With their tickets.
+        # Most calls stand alone, so until a second comes a line is only the first, and its mode.
+        self._lines: dict[Hashable, _Line | tuple[Call, str]] = {}
         self._tickets = 0
 
     def members(self, name: Hashable, mode: str) -> Collection[Call]:
-        line = self._lines.get(name)
-        return () if line is None else line.members.get(mode, ())
+        return self._line(name).members.get(mode, ()) if name in self._lines else ()
 
     def join(
         self, call: Call, name: Hashable, mode: str, waits: bool, passes: frozenset[Call] = NOBODY
     ) -> bool:
         """Put a call at the back of a line. True if it has to wait there."""
-        line = self._lines.get(name)
-        if line is None:
-            line = self._lines[name] = _Line(name)
-            waits = False
+        alone = call, mode
+        if self._lines.setdefault(name, alone) is alone:
+            self.places.setdefault(call, []).append((name, 0, (mode, NOBODY)))
+            return False
+        line = self._line(name)
         members = line.members.get(mode)
         if members is None:
             members = line.members[mode] = OrderedDict()
@@ -75,7 +94,7 @@ class Lines:
         if passes:  # Those that are not in this line would only split its waiters.
             passes = frozenset(c for c in passes if any(c in m for m in line.members.values()))
         stance = mode, passes
-        self.places.setdefault(call, []).append((line, ticket, stance))
+        self.places.setdefault(call, []).append((name, ticket, stance))
         if not waits or line.first_ahead(call, ticket, stance) is None:
             return False
         if stance not in line.waiting:
@@ -85,32 +104,24 @@ class Lines:
 
     def leave(self, call: Call) -> list[Call]:
         """Take a call out of all its lines. Gives a call for each wait that this ends."""
-        places = self.places.pop(call, ())
-        for line, _, stance in places:
-            members = line.members[stance[0]]
-            del members[call]
-            if not members:
-                del line.members[stance[0]]
-                if not line.members:
-                    del self._lines[line.name]
-            if line.waiting and stance in line.waiting:
-                line.waiting[stance].pop(call, None)
-        freed = []
-        for line, _, _ in places:
-            for stance, waiting in list(line.waiting.items()) if line.waiting else ():
-                while waiting and line.first_ahead(*next(iter(waiting.items())), stance) is None:
-                    freed.append(waiting.popitem(last=False)[0])
-                if not waiting:
-                    del line.waiting[stance]
+        freed: list[Call] = []
+        for name, _, stance in self.places.pop(call, ()):
+            line = self._lines[name]
+            if type(line) is _Line:
+                line.remove(call, stance)
+                if line.members:
+                    line.let_through(freed)
+                    continue
+            del self._lines[name]
         return freed
 
     def first_wait(self, call: Call) -> tuple[Hashable, Call] | None:
         """Give a line in which the call is waiting, and a call that it waits for there."""
-        for line, ticket, stance in self.places.get(call, ()):
-            if call in line.waiting.get(stance, ()):
+        for name, ticket, stance in self.places.get(call, ()):
+            if call in (line := self._line(name)).waiting.get(stance, ()):
                 other = line.first_ahead(call, ticket, stance)
                 assert other is not None
-                return line.name, other
+                return name, other
         return None
 
     def ahead(self, call: Call, seen: dict[Hashable, object]) -> Iterator[Call]:
@@ -118,7 +129,8 @@ class Lines:
 
         A search keeps one `seen` throughout, and so walks each line once.
         """
-        for line, ticket, (mode, passes) in self.places.get(call, ()):
+        for name, ticket, (mode, passes) in self.places.get(call, ()):
+            line = self._line(name)
             for conflict in _CONFLICTS[mode]:
                 if members := line.members.get(conflict):
                     walk = seen.setdefault((line, conflict, passes), _Walk(members))
@@ -127,11 +139,18 @@ class Lines:
 
     def behind(self, call: Call, seen: dict[Hashable, object]) -> Iterator[Call]:
         """Give at least the later calls that conflict with it, likewise."""
-        for line, _, (mode, _) in self.places.get(call, ()):
+        for name, _, (mode, _) in self.places.get(call, ()):
+            line = self._line(name)
             for conflict in _CONFLICTS[mode]:
                 if (line, conflict) not in seen:
                     seen[line, conflict] = None
                     yield from line.members.get(conflict, ())
+
+    def _line(self, name: Hashable) -> _Line:
+        line = self._lines[name]
+        if isinstance(line, tuple):
+            line = self._lines[name] = _Line(*line)
+        return line
 
 
 class _Walk:

@@ -9,9 +9,22 @@ back in halfway through a step.
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from toolrt._call import BEGIN, END, ENDED, GRANT, NEW, RUNNING, WAIT, WAITING, Call, Limit, Rules
+from toolrt._call import (
+    BEGIN,
+    END,
+    ENDED,
+    GRANT,
+    NEW,
+    RUNNING,
+    WAIT,
+    WAITING,
+    Call,
+    Limit,
+    Rules,
+    Turn,
+)
 from toolrt._results.result import Status
 from toolrt._schedule.lines import READ, WRITE, Lines
 from toolrt._schedule.policy import Verdict, decide
@@ -26,12 +39,9 @@ class Order(Enum):
     OUT_OF_LINE = "out of line"  # It is held, and now waits for nothing else.
 
 
-class Refusal(NamedTuple):
-    verdict: Verdict
-    other: Call | None = None  # The call in the way, if there is one.
-
-
 START, STOP, WITHDRAWN, OUT_OF_LINE = Order
+Refusal: TypeAlias = tuple[Verdict, Call | None]  # With the call in the way, if there is one.
+_RUN, _REPLACE = Verdict.RUN, Verdict.REPLACE  # Reading them off their class would show.
 _Seen: TypeAlias = dict[Hashable, object]
 _Neighbours: TypeAlias = Callable[[Call, _Seen], Iterable[Call]]
 
@@ -59,15 +69,15 @@ class Scheduler:
 
         If it is READY on return and there are no orders, it is for the caller to start.
         """
-        rules, verdict = call.rules, Verdict.RUN
+        rules, verdict = call.rules, _RUN
         if rules is not None and rules.key is not None:
             verdict, other = self._judge(call, rules)
-            if not verdict.admits:
-                return Refusal(verdict, other)
+            if verdict is not _RUN and not verdict.admits:
+                return verdict, other
         if not has_room:
-            return Refusal(Verdict.OVERLOADED)
-        if rules is not None and not self._line_up(call, rules, verdict is not Verdict.RUN):
-            return Refusal(Verdict.DEADLOCK)
+            return Verdict.OVERLOADED, None
+        if rules is not None and not self._line_up(call, rules, verdict is not _RUN):
+            return Verdict.DEADLOCK, None
 
         self.size += 1
         call.cancellable = call.tool._plan.cancellable
@@ -75,7 +85,7 @@ class Scheduler:
             self.note_wait(call.parent, call)
         if rules is not None and self._must_wait(call, rules):
             call.state = WAIT[call.state]
-            if verdict is Verdict.REPLACE:
+            if verdict is _REPLACE:
                 # Newest first, or withdrawing one would promote the next.
                 for older in list(self._keys.members(rules.key, WRITE))[-2::-1]:
                     self.stop(older, Status.REPLACED)
@@ -85,10 +95,8 @@ class Scheduler:
                 self.orders.append((START, call))
         return None
 
-    def open_turn(self, call: Call) -> None:
-        """Note when the call's turn began, if this is its first."""
-        if call.turn is not None and call.turn._began is None:
-            call.turn._began = call.number, call.arrived
+    def open_turn(self, turn: Turn, first: Call) -> None:
+        turn._began = first.number, first.arrived
 
     def join_turn(self, original: Call, turn: Hashable) -> None:
         """Make the later calls of a turn wait for a call that the turn has redelivered."""
@@ -109,7 +117,7 @@ class Scheduler:
             if not verdict.admits and not is_retry:
                 return verdict, earlier
         holders = () if rules.held else self._keys.members(rules.key, WRITE)
-        return decide(policy, holders, rules.confirmed)
+        return decide(policy, holders, rules.confirmed) if holders else (_RUN, None)
 
     def _line_up(self, call: Call, rules: Rules, is_queued: bool) -> bool:
         """Put a call in its lines. False, with nothing changed, if it would deadlock."""
@@ -191,8 +199,9 @@ class Scheduler:
             self._free(call, call.rules)
 
     def _free(self, call: Call, rules: Rules) -> None:
-        self._waits.pop(call, None)
-        self._held.discard(call)
+        if self._waits or self._held:
+            self._waits.pop(call, None)
+            self._held.discard(call)
         if rules.limits:
             for successor in self._slots.release(call, rules.limits):
                 self._grant(successor)
