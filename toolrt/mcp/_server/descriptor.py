@@ -1,5 +1,6 @@
 """Reads and writes a standard stream without blocking the event loop."""
 
+import asyncio
 import math
 import os
 import stat
@@ -18,6 +19,8 @@ class Descriptor:
         self._fd = fd
         self._polled = os.name == "posix" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
         self._threads = anyio.CapacityLimiter(math.inf)  # The default one is the host's.
+        self._loop = asyncio.get_running_loop()
+        self._chunk: asyncio.Future[bytes] | None = None  # None unless the loop is watching.
 
     def __enter__(self) -> Self:
         if self._polled:
@@ -25,16 +28,36 @@ class Descriptor:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._unwatch()
         if self._polled:  # The mode is shared with whoever has the stream next.
             os.set_blocking(self._fd, True)
 
     async def read(self) -> bytes:
         if self._polled:
-            await anyio.wait_readable(self._fd)
-            return os.read(self._fd, _READ_BYTES)
+            if self._chunk is None:
+                self._loop.add_reader(self._fd, self._take)
+            self._chunk = self._loop.create_future()
+            return await self._chunk
         return await anyio.to_thread.run_sync(
             os.read, self._fd, _READ_BYTES, abandon_on_cancel=True, limiter=self._threads
         )
+
+    def _take(self) -> None:
+        """The watch outlasts a read, as renewing it is slow. It ends when nobody is waiting."""
+        if self._chunk is None or self._chunk.done():
+            self._unwatch()
+            return
+        try:
+            self._chunk.set_result(os.read(self._fd, _READ_BYTES))
+        except BlockingIOError:  # Another process has the stream too, and was first.
+            pass
+        except OSError as error:
+            self._chunk.set_exception(error)
+
+    def _unwatch(self) -> None:
+        if self._chunk is not None:
+            self._chunk = None
+            self._loop.remove_reader(self._fd)
 
     def write_now(self, data: bytearray) -> int:
         """Write what fits without waiting, and give its length. `write` reports any failure."""

@@ -18,6 +18,7 @@ import anyio
 import mcp_types as types
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp.server import Server
+from mcp.server.runner import serve_loop
 from mcp.shared.message import SessionMessage
 
 from toolrt import _log
@@ -57,7 +58,7 @@ async def serve(sdk: Server[Any], ready: Callable[[], object], life: Life) -> No
         reader = _Reader(source, unanswered, writer, life.stop)
         async with anyio.create_task_group() as group:
             group.start_soon(writer.run)
-            group.start_soon(sdk.run, reader, writer, sdk.create_initialization_options())
+            group.start_soon(_run, sdk, reader, writer)
             ready()
             await life.stopping.wait()
             await life.drain()
@@ -67,6 +68,17 @@ async def serve(sdk: Server[Any], ready: Callable[[], object], life: Life) -> No
             if flushing.cancelled_caught:
                 _log.warning("answers were lost, as the client did not read them")
             group.cancel_scope.cancel()
+
+
+async def _run(sdk: Server[Any], reader: "_Reader", writer: "_Writer") -> None:
+    """`sdk.run` copies every message through a task, only so that it can look at the first."""
+    first = (await reader.peek()).message
+    options = sdk.create_initialization_options()
+    if isinstance(first, types.JSONRPCRequest) and first.method == "initialize":
+        async with sdk.lifespan(sdk) as state:
+            await serve_loop(sdk, reader, writer, lifespan_state=state, init_options=options)
+    else:
+        await sdk.run(reader, writer, options)
 
 
 class _Writer(ObjectSendStream[SessionMessage]):
@@ -122,8 +134,16 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
         self._stop = stop
         self._lines: deque[bytes | bytearray] = deque()
         self._partial = bytearray()
+        self._peeked: SessionMessage | None = None
+
+    async def peek(self) -> SessionMessage:
+        self._peeked = await self.receive()
+        return self._peeked
 
     async def receive(self) -> SessionMessage:
+        if (peeked := self._peeked) is not None:
+            self._peeked = None
+            return peeked
         while True:
             while not self._lines:
                 await self._read()

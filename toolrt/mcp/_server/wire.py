@@ -52,7 +52,7 @@ def _without_booleans(schema: dict[str, Any]) -> dict[str, Any]:
     """Before 2026, a property's schema has to be an object."""
     if "properties" not in schema:
         return schema
-    properties = {
+    properties: dict[str, Any] = {
         key: ({} if value else {"not": {}}) if isinstance(value, bool) else value
         for key, value in schema["properties"].items()
     }
