@@ -176,10 +176,10 @@ class Call:
             await anyio.sleep(backoff.next())
 
 
-def _checked(result: Any) -> Any:
+def _checked(result: Any) -> dict[str, Any]:
     """The SDK has checked only a result that came straight from `tools/call`."""
     types.CallToolResult.model_validate(result, by_name=False)
-    return result
+    return dict(result)
 
 
 def _conversation_of(ctx: RunContext) -> str | None:

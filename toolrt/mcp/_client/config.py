@@ -99,7 +99,7 @@ class _Options(BaseModel, extra="allow", strict=True):
     unless_read_only: _ToolOptions = {}
     trust_annotations: bool = False
     required: bool = False
-    connect_timeout: float = Field(30, gt=0)
+    connect_timeout: float = Field(default=30, gt=0)
 
     def given(self) -> dict[str, Any]:
         own = self.model_fields_set & type(self).model_fields.keys()
@@ -174,7 +174,7 @@ def _toolset(name: str, entry: _Entry, shared: dict[str, Any], path: Path | None
         raise ValueError('type must be "stdio", "http" or "sse"')
     if bool(entry.command) == bool(entry.url):
         raise ValueError('it needs either "command" or "url"')
-    options = {"prefix": f"{name}_", "label": name, "required": False}
+    options: dict[str, Any] = {"prefix": f"{name}_", "label": name, "required": False}
     options |= shared | entry.toolrt.given()
     options["options_for"] = partial(
         _options_for, entry, options.pop("unless_read_only", {}), options.get("options_for")

@@ -118,7 +118,7 @@ class Link:
             return NotTaken(f"its server needs authorization ({reason})")
         code = error.code if type(error) is MCPError else None
         if isinstance(cause, BadStatus):
-            code = cause.error and cause.error.code
+            code = None if cause.error is None else cause.error.code
             if code == types.HEADER_MISMATCH:  # The specification's remedy is a new list.
                 with suppress(Exception):
                     await self._list(client)
@@ -168,7 +168,7 @@ class Link:
             self.retire()
 
     async def _hold(self) -> None:
-        options = {"cache": None, **self._options, "message_handler": self._hear}
+        options: dict[str, Any] = {"cache": None, **self._options, "message_handler": self._hear}
         options["extensions"] = [advertise(_TASKS), *(options.get("extensions") or ())]
         try:
             with self._scope:
