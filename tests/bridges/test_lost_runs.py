@@ -29,7 +29,7 @@ from tests.bridges.hosts.openai_agents import CONFIG, OpenAIAgents, PlainOpenAIA
 from tests.bridges.hosts.pipecat import Pipecat
 from tests.bridges.hosts.pydantic_ai import PydanticAI, ResumingPydanticAI
 from tests.bridges.tools import Gate, finishing, settle, snap
-from toolrt import ToolFlag
+from toolrt import ToolFlag, ToolResult
 from toolrt.bridges import keep_results
 from toolrt.bridges.langchain import SessionMiddleware
 from toolrt.bridges.openai_agents import take_updates
@@ -203,6 +203,17 @@ async def test_a_kept_history_hears_media_and_errors_once(serve):
     with pytest.raises(ConnectionError):
         await host.run()
     await assert_heard_once(host, "the lobby", "book did not run")
+
+
+@pytest.mark.parametrize("host_type", [ResumingPydanticAI], indirect=True)
+async def test_a_kept_history_hears_a_result_once_after_storage(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.script += [call("book")], fail
+    with pytest.raises(ConnectionError):
+        await host.run()
+    [result] = host.session.take_updates()
+    host.session.put_back([ToolResult.from_json(result.to_json())])
+    await assert_heard_once(host, "book got seat 1")
 
 
 @with_runs

@@ -206,9 +206,8 @@ class SessionTool(BaseTool):
         if isinstance(result.exception, ToolException):
             return self._message(str(result.exception), call)
         if result.is_error:
-            return self._message(
-                "\n".join(filter(None, [text_of(result), invocation.refusal])), call
-            )
+            reason = invocation.refusal and f"\n{invocation.refusal}"
+            return self._message(text_of(result) + reason, call)
         if isinstance(result.output, ToolOutputMixin) and result.reused_from is None:
             return result.output  # A `Command` or a `ToolMessage`.
         return self._message(_content_of(result), call, "success")

@@ -33,6 +33,7 @@ with requires_extra("openai-agents"):
 
 AGENTS = Framework[ToolContext[Any], FunctionTool]("OpenAI Agents")
 
+_PARTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 WITHHELD = "The call succeeded, but its output is not available."
 
 
@@ -83,10 +84,7 @@ def body_of(original: FunctionTool) -> Callable[[dict[str, Any], RunContext[Any]
         if not is_bridged:
             return _with_media(value)
         items = value if isinstance(value, list | tuple) else [value]
-        if any(
-            isinstance(item, ToolOutputText | ToolOutputImage | ToolOutputFileContent)
-            for item in items
-        ):
+        if any(isinstance(item, _PARTS) for item in items):
             return Output("\n".join(getattr(item, "text", "") for item in items), value)
         return Output(str(value), value)
 
