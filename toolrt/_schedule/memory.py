@@ -4,7 +4,7 @@ Only a `read_only` tool's result may be forgotten early. Any other call reserves
 it runs, and a lack of room later drops its content but keeps the fact.
 """
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class Memory:
         self._max_places = max_places
         self._max_size = max_size
         self._places: dict[Key, _Place] = {}
-        self._counts: Counter[Scope] = Counter()
+        self._counts: dict[Scope, int] = {}
         # Places with the same `remember` expire in their order.
         self._by_seconds: dict[float, OrderedDict[_Place, None]] = {}
         self._cached: dict[Scope, OrderedDict[_Place, None]] = {}  # Those that may go early.
@@ -76,7 +76,8 @@ class Memory:
         place = self._place(key, party)
         if place is None:
             return
-        self._clear(place)
+        if place.done is not None:
+            self._clear(place)
         place.done, place.seconds, place.expiry = done, seconds, self._clock() + seconds
         self._by_seconds.setdefault(seconds, OrderedDict())[place] = None
         if is_cache:
@@ -84,23 +85,26 @@ class Memory:
         self._sizes[place] = size
         self._size += size
         if self._size > self._max_size:
+            self._expire()
             self._shed(place)
 
     def forget(self, scope: Scope) -> None:
         """Erase what is remembered for one conversation alone."""
-        for place in [place for key, place in self._places.items() if key[0] == scope]:
+        for place in [
+            place for key, place in self._places.items() if place.done and key[0] == scope
+        ]:
             self._forget(place)
 
     def _place(self, key: Key, party: Scope) -> _Place | None:
-        self._expire()
         if key not in self._places:
-            if self._counts[party] >= self._max_places and not self._evict(party):
+            self._expire()
+            if self._counts.get(party, 0) >= self._max_places and not self._evict(party):
                 return None
             is_full = len(self._places) >= CEILING * self._max_places
             if is_full and not self._evict(next(iter(self._cached), party)):
                 return None
             self._places[key] = _Place(key, party)
-            self._counts[party] += 1
+            self._counts[party] = self._counts.get(party, 0) + 1
         return self._places[key]
 
     def _evict(self, party: Scope) -> bool:
@@ -112,7 +116,7 @@ class Memory:
 
     def _expire(self) -> None:
         now = self._clock()
-        for places in list(self._by_seconds.values()):
+        for places in [*self._by_seconds.values()]:
             while places and (oldest := next(iter(places))).expiry <= now:
                 self._forget(oldest)
 
@@ -133,16 +137,15 @@ class Memory:
         self._drop_if_unused(place)
 
     def _clear(self, place: _Place) -> None:
-        if place.done is not None:
-            place.done = None
-            self._size -= self._sizes.pop(place, 0)
-            del self._by_seconds[place.seconds][place]
-            if not self._by_seconds[place.seconds]:
-                del self._by_seconds[place.seconds]
-            if (cached := self._cached.get(place.party)) is not None:
-                cached.pop(place, None)
-                if not cached:
-                    del self._cached[place.party]
+        place.done = None
+        self._size -= self._sizes.pop(place, 0)
+        del self._by_seconds[place.seconds][place]
+        if not self._by_seconds[place.seconds]:
+            del self._by_seconds[place.seconds]
+        if (cached := self._cached.get(place.party)) is not None:
+            cached.pop(place, None)
+            if not cached:
+                del self._cached[place.party]
 
     def _drop_if_unused(self, place: _Place) -> None:
         if place.done is None and not place.reservations:

@@ -5,6 +5,7 @@ and a waiting call holds nothing that a nested call might need. Tenants take tur
 tenant's oldest call that can run goes first.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from itertools import count
@@ -23,8 +24,12 @@ class _Queue:
     def __init__(self, party: Scope, limits: _Limits) -> None:
         self.party = party
         self.limits = limits
-        self.shared = tuple(limit for limit in limits if not limit[0][0])  # With other tenants.
+        shared = tuple(limit for limit in limits if not limit[0][0])  # With other tenants.
+        self.shared = limits if shared == limits else shared
         self.calls: OrderedDict[Call, int] = OrderedDict()
+
+    def first_ticket(self) -> int:
+        return next(iter(self.calls.values()))
 
 
 class Slots:
@@ -54,26 +59,29 @@ class Slots:
         queues = self._queues.setdefault(party, {})
         if (queue := queues.get(limits)) is None:
             queue = queues[limits] = _Queue(party, limits)
+            self._enter_round(queue)
         queue.calls[call] = next(self._tickets)
-        self._enter_round(queue)
         return False
 
     def release(self, call: Call, limits: _Limits) -> list[Call]:
         """Remove a call, whatever it has or wants, and give the calls that now have their slots."""
-        self._forget_wish(call, limits)
+        party = call.session.conversation.party
+        if call not in self._holders.get(limits[0][0], ()):
+            self._forget_wish(call, limits)
+            if queue := self._queues.get(party, {}).get(limits):
+                self._dequeue(queue, call)
+            return []
         for pool, _ in limits:
-            if (holders := self._holders.get(pool)) is not None:
-                holders.pop(call, None)
-                if not holders:
-                    del self._holders[pool]
-        if queues := self._queues.get(call.session.conversation.party):
-            if limits in queues:
-                self._dequeue(queues[limits], call)
-            for queue in queues.values():
-                self._enter_round(queue)
+            holders = self._holders[pool]
+            del holders[call]
+            if not holders:
+                del self._holders[pool]
+            if pool[0]:  # The tenant's own, so its queues that had dropped out may come back.
+                for queue in self._queues.get(party, {}).values():
+                    self._enter_round(queue)
         granted = []
-        while self._rounds and (party := self._whose_turn()) is not None:
-            granted.append(self._serve(party))
+        while self._rounds and (next_up := self._next_in_turn()) is not None:
+            granted.append(self._serve(next_up))
         return granted
 
     def full(self, limits: _Limits) -> Iterator[tuple[Limit, dict[Call, None]]]:
@@ -110,28 +118,31 @@ class Slots:
                 return False
         return True
 
-    def _whose_turn(self) -> Scope | None:
-        """Give the tenant that has waited longest for a turn, of those with a call that can run."""
-        best: tuple[int, Scope] | None = None
-        for shared, queues in list(self._rounds.items()):
+    def _next_in_turn(self) -> _Queue | None:
+        """Give the queue that has waited longest for a turn, of those whose calls can run."""
+        best, earliest = None, math.inf
+        for shared, queues in self._rounds.items():
             if self._has_room(shared):
-                while queues and not self._has_room(next(iter(queues)).limits):
-                    queues.popitem(last=False)
-                if not queues:
-                    del self._rounds[shared]
-                    continue
-                queue, ticket = next(iter(queues.items()))
-                if best is None or ticket < best[0]:
-                    best = ticket, queue.party
-        return None if best is None else best[1]
+                while queues:
+                    queue = next(iter(queues))
+                    if queue.limits is queue.shared or self._has_room(queue.limits):
+                        if queues[queue] < earliest:
+                            best, earliest = queue, queues[queue]
+                        break
+                    del queues[queue]
+        return best
 
-    def _serve(self, party: Scope) -> Call:
-        able = [queue for queue in self._queues[party].values() if self._has_room(queue.limits)]
-        oldest = min(able, key=lambda queue: next(iter(queue.calls.values())))
-        # A queue that could not have run keeps its place, or a busy tenant would starve it.
-        for queue in able:
-            self._leave_round(queue)
-            self._enter_round(queue)
+    def _serve(self, next_up: _Queue) -> Call:
+        """Give this queue's tenant its turn, for its oldest call that can run."""
+        oldest = next_up
+        for queue in self._queues[next_up.party].values():
+            # A queue that could not have run keeps its place, or a busy tenant would starve it.
+            if queue is next_up or self._has_room(queue.limits):
+                queues = self._rounds[queue.shared]
+                queues[queue] = next(self._tickets)
+                queues.move_to_end(queue)
+                if queue is not oldest and queue.first_ticket() < oldest.first_ticket():
+                    oldest = queue
         call = next(iter(oldest.calls))
         self._dequeue(oldest, call)
         self._take(call, oldest.limits)
@@ -153,7 +164,10 @@ class Slots:
     def _dequeue(self, queue: _Queue, call: Call) -> None:
         queue.calls.pop(call, None)
         if not queue.calls:
-            self._leave_round(queue)
+            if (queues := self._rounds.get(queue.shared)) is not None:
+                queues.pop(queue, None)
+                if not queues:
+                    del self._rounds[queue.shared]
             del self._queues[queue.party][queue.limits]
             if not self._queues[queue.party]:
                 del self._queues[queue.party]
@@ -162,9 +176,3 @@ class Slots:
         if queue.shared not in self._rounds:
             self._rounds[queue.shared] = OrderedDict()
         self._rounds[queue.shared].setdefault(queue, next(self._tickets))
-
-    def _leave_round(self, queue: _Queue) -> None:
-        if (queues := self._rounds.get(queue.shared)) is not None:
-            queues.pop(queue, None)
-            if not queues:
-                del self._rounds[queue.shared]
