@@ -43,6 +43,14 @@ class CallHandle:
             raise
         return inbox.take_reply(call)
 
+    def reply_nowait(self) -> ToolResult | None:
+        """Give the call's first result if there is one yet, for code that cannot wait."""
+        self._engine.tasks.require_loop()
+        if self._call.reply is None:
+            return None
+        self._engine.inbox.add_reader(self._call)
+        return self._engine.inbox.take_reply(self._call)
+
     async def result(self) -> ToolResult:
         """Wait for the call's final result."""
         call, inbox = self._call, self._engine.inbox

@@ -9,6 +9,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 from aiohttp import web
 from anthropic import AsyncAnthropic
 
@@ -57,20 +58,26 @@ async def running(script, *args, **env):
             await process.communicate()
 
 
-async def test_the_chat_loop_against_a_server_that_leaves_ids_empty():
+@pytest.mark.parametrize("flags", [[], ["--whole"]], ids=["streamed", "whole"])
+async def test_the_chat_loop_against_a_server_that_leaves_ids_empty(flags):
     requests = []
 
     async def complete(request):
         requests.append(await request.json())
+        calls = [("", "temperature", {"city": city}) for city in ("Oslo", "Atlantis")]
+        whole, chunks = wire.response("openai_chat", calls), wire.events("openai_chat", calls)
         if len(requests) > 1:
             message = {"role": "assistant", "content": "Oslo has 4 degrees."}
-            return web.json_response({"choices": [{"message": message, "finish_reason": "stop"}]})
-        calls = [("", "temperature", {"city": city}) for city in ("Oslo", "Atlantis")]
-        return web.json_response(wire.response("openai_chat", calls))
+            whole = {"choices": [{"message": message, "finish_reason": "stop"}]}
+            chunks = [wire.chunk(finish="stop", **message)]
+        if not requests[-1].get("stream"):
+            return web.json_response(whole)
+        text = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        return web.Response(text=text, content_type="text/event-stream")
 
     async with (
         serving(complete) as url,
-        running("openai_chat_loop.py", "m", "How warm?", "--base-url", url, "--whole") as process,
+        running("openai_chat_loop.py", "m", "How warm?", "--base-url", url, *flags) as process,
     ):
         output, _ = await process.communicate()
     assert (process.returncode, output.strip()) == (0, b"Oslo has 4 degrees.")

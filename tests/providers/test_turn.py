@@ -12,7 +12,7 @@ from tests.providers import wire
 from tests.providers.sdk import APIS, check_messages
 from tests.providers.test_history import settle
 from tests.providers.test_recordings import SDK_TYPES, as_sdk_object, recordings
-from toolrt import RunContext, ToolFlag, tool
+from toolrt import RunContext, ToolFlag, keep_results, tool
 from toolrt.providers import StreamedTurn, anthropic, bedrock, gemini, openai_chat, openai_responses
 
 ASK = {"role": "user", "content": "Go."}
@@ -121,6 +121,55 @@ async def test_an_earlier_turns_reply_does_not_answer_a_call_that_reuses_its_id(
     output, update = texts(turn.answers)
     assert output == "Booked 2."
     assert "Booked 1." in update
+
+
+async def test_nor_does_it_after_a_barge_in(rt):
+    earlier = rt.submit("book", {"table": 1}, call_id="call_0")
+    turn = StreamedTurn(openai_chat, rt, [ASK])
+
+    async def barged_in():
+        async with turn:
+            rt.userdata["gate"].set()
+            await settle()
+            rt.userdata["gate"].clear()
+            for event in wire.events("openai_chat", [(earlier.call_id, "book", {"table": 2})]):
+                turn.feed(event)
+            raise asyncio.CancelledError
+
+    await asyncio.wait([asyncio.create_task(barged_in())])
+    output, update = texts(turn.answers)
+    assert "has not finished" in output
+    assert "Booked 1." in update
+
+
+async def test_a_barge_in_spares_a_background_call_whose_reply_was_not_yet_read(start):
+    userdata = {"gate": asyncio.Event()}
+    rt = await start(book, export.replace(flags=ToolFlag.CANCELLABLE), userdata=userdata)
+    history, events = [], wire.events("anthropic", [("a", "book", {}), ("b", "export", {})])
+    task = asyncio.create_task(play("anthropic", rt, history, events))
+    await settle(60)
+    task.cancel()
+    await asyncio.wait([task])
+    assert "Started." in texts(history)[1]
+    assert [call.state for call in rt.in_flight()] == ["running", "background"]
+    userdata["gate"].set()
+
+
+async def test_a_loop_over_handles_loses_no_reply_inside_keep_results(rt):
+    made = [("a", "pay", {"euros": 5}), ("b", "book", {})]
+    calls = openai_chat.parse(wire.response("openai_chat", made))
+
+    async def wait():
+        with keep_results(rt):
+            return [await handle.reply() for handle in list(map(rt.submit, calls))]
+
+    task = asyncio.create_task(wait())
+    await settle()
+    task.cancel()
+    await asyncio.wait([task])
+    paid, pending = texts(openai_chat.render(rt.take_updates(), calls=calls))
+    assert paid == "Paid 5."
+    assert "has not finished" in pending
 
 
 async def test_anthropics_wait_tool_is_answered(rt):

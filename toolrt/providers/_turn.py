@@ -108,16 +108,13 @@ class StreamedTurn:
         barged_in = isinstance(error, asyncio.CancelledError)
         if error and not barged_in and not self.calls:
             return  # The same request can simply be made again.
-        unreplied = self._handles[len(replies) :]
-        if barged_in:
-            for handle in unreplied:
+        for handle in self._handles[len(replies) :]:
+            if reply := handle.reply_nowait():
+                replies.append(reply)
+            elif barged_in:
                 handle.interrupt()
-        awaited = {handle.call_id for handle in unreplied}
         # Servers reuse ids, so an earlier turn's reply must not pass for one of this turn's.
-        late = [
-            result if result.call_id in awaited else replace(result, first=False)
-            for result in self._session.take_updates()
-        ]
+        late = [replace(result, first=False) for result in self._session.take_updates()]
         self.results = replies + late
         self.answers = self._provider.render(self.results, calls=self.calls, **self._options)
         self._history.extend(self._stream.messages() + self.answers)

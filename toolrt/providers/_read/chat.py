@@ -86,7 +86,7 @@ class Stream:
         self._slots: list[_Slot] = []
         self._done = 0  # Calls leave in order, so those dealt with are a prefix of the slots.
         self._latest: dict[int | tuple[int, str], _Slot] = {}  # By index, and by index and id.
-        self._has_ids = False
+        self._has_ids = False  # If so, an entry without one is no new call.
         self._reason = ""
         self._goes_on = False  # Calls came after a reason: this server puts one on every chunk.
         self._counted = False  # The last chunk held only the count of tokens.

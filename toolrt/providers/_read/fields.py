@@ -32,7 +32,7 @@ def get(source: object, key: str) -> Any:
         return None
     if type(source) is dict or isinstance(source, Mapping):  # The second test is slow.
         value = source.get(key)
-        return source.get(_snake(key)) if value is None else value
+        return source.get(_snake(key)) if value is None and not key.islower() else value
     return getattr(source, _snake(key), None)
 
 
