@@ -14,11 +14,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from redis.asyncio import Redis
+
 from benchmarks import report
 from benchmarks.harness import Bench, expect
 from benchmarks.results import Peer, Row, Section
 from benchmarks.sections import TITLES
-from tests.redis.servers import CLUSTER, PROGRAM, Server, connect
+from tests.stores.servers import REDIS, RedisServer
 from toolrt import Runtime, tool
 from toolrt.redis import RedisCoordinator
 
@@ -36,13 +38,13 @@ async def book() -> float:
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    if PROGRAM is None:
+    if REDIS is None:
         bench.note("Skipped: redis-server is not on the PATH.")
         return
     rounds, seconds = bench.size((1, 0.02), (1, 0.2), (5, 1.0))
     sides = ["toolrt", PEER] if bench.with_peers else ["toolrt"]
     context = multiprocessing.get_context("spawn")
-    with Server() as server:
+    with RedisServer() as server:
         for count in 1, 2, 4:
             with ProcessPoolExecutor(count, context, _share, (context.Barrier(count),)) as pool:
                 for clients in 1, CLIENTS:
@@ -77,7 +79,12 @@ def _shown(count: int, clients: int) -> list[tuple[str, str, str]]:
 
 
 def _run(
-    server: Server, pool: ProcessPoolExecutor, count: int, side: str, clients: int, seconds: float
+    server: RedisServer,
+    pool: ProcessPoolExecutor,
+    count: int,
+    side: str,
+    clients: int,
+    seconds: float,
 ) -> dict[str, float]:
     before = _used(server)
     jobs = [pool.submit(_work, server.url, side, n, clients, seconds) for n in range(count)]
@@ -91,7 +98,7 @@ def _run(
     }
 
 
-def _used(server: Server) -> dict[str, float]:
+def _used(server: RedisServer) -> dict[str, float]:
     """What the server has done so far, by its own count. Commands include those in scripts."""
     nodes = server.ask("INFO", "everything")
 
@@ -115,7 +122,7 @@ def _share(barrier: Any) -> None:
 
 def _work(url: str, side: str, worker: int, clients: int, seconds: float) -> dict[str, float]:
     async def main() -> dict[str, float]:
-        async with connect(url) as client:
+        async with Redis.from_url(url) as client:
             if side == PEER:
 
                 async def locked(number: int) -> float:
@@ -124,9 +131,7 @@ def _work(url: str, side: str, worker: int, clients: int, seconds: float) -> dic
 
                 return await _drive(locked, clients, seconds)
 
-            async with Runtime(
-                [book], coordinator=RedisCoordinator(client if CLUSTER else url)
-            ) as rt:
+            async with Runtime([book], coordinator=RedisCoordinator(url)) as rt:
                 sessions = [rt.session(f"{worker}:{number}") for number in range(clients)]
                 for session in sessions:
                     await session.start()

@@ -31,7 +31,9 @@ LAYERS = [
     {"_session"},
     {"_runtime", "_control_tools"},
     {"__init__"},
+    {"_durable"},
 ]
+SHARED = ("__init__", "_extras", "_log", "_durable")  # What integrations may use of the private.
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
 
@@ -56,7 +58,7 @@ def imports():
 def own_imports():
     for file, part, module in imports():
         if module.startswith("toolrt.") and (target := module.split(".")[1]) != part:
-            yield file, part, target
+            yield file, part, "__init__" if target in toolrt.__all__ else target
 
 
 def test_the_core_imports_only_from_the_layers_above():
@@ -116,7 +118,7 @@ def test_integrations_use_only_the_public_api():
     private = [
         (str(file), target)
         for file, part, target in own_imports()
-        if part not in RANK and target.startswith("_") and target not in ("_extras", "_log")
+        if part not in RANK and target.startswith("_") and target not in SHARED
     ]
     assert private == []
 
@@ -132,7 +134,19 @@ def test_the_export_list_is_all_that_is_public():
 
 
 @pytest.mark.parametrize(
-    "package", ["", "providers", "testing", "mcp", "redis", "coordination", "otel", "bridges"]
+    "package",
+    [
+        "",
+        "providers",
+        "testing",
+        "mcp",
+        "sqlite",
+        "postgres",
+        "redis",
+        "coordination",
+        "otel",
+        "bridges",
+    ],
 )
 def test_the_reference_has_every_export(package):
     module = __import__(f"toolrt.{package}".rstrip("."), fromlist=["__all__"])

@@ -268,12 +268,13 @@ class SessionState:
 class Rules:
     """What can hold a call up or answer for it. Written at admission; most calls have none."""
 
-    __slots__ = ("arguments", "confirmed", "held", "key", "limits", "memo", "turn", "uses")
+    __slots__ = ("arguments", "confirmed", "fence", "held", "key", "limits", "memo", "turn", "uses")
 
     def __init__(self, confirmed: bool, turn: Turn | None, held: bool) -> None:
         self.confirmed = confirmed  # It came with `confirm_duplicate: true`.
         self.turn = turn  # Set if the order within its turn matters.
         self.held = held  # Its policy is applied elsewhere, and it waits to be let through.
+        self.fence: int | None = None  # Written by the seam, when it is let through.
         self.key: Key | None = None  # Calls with equal keys are duplicates.
         self.memo: Key | None = None  # Calls with equal memos share a remembered result.
         self.arguments: str | None = None  # Their digest, if the memo does not cover them all.

@@ -89,9 +89,8 @@ class Engine:
         self.history = History(settings, self.outcomes, lambda: tasks.now())
         self.scheduler = Scheduler()
         self.runner = Runner(self, settings, self.outcomes)
-        self.inbox = Inbox(
-            tasks, settings.retention, settings.max_inbox_size, coordinator, self.history.told
-        )
+        told = self.history.told if coordinator is None else coordinator.told
+        self.inbox = Inbox(tasks, settings.retention, settings.max_inbox_size, coordinator, told)
         self.events = Events(tasks)
         self.tally = Tally()
         self.seam: Seam | None = None
@@ -398,7 +397,7 @@ class Engine:
         return (claim and claim.idempotency_key) or self.history.idempotency_key(call)
 
     def fence(self, call: Call) -> int | None:
-        return self._claims[call].fence if call in self._claims else None
+        return None if call.rules is None else call.rules.fence
 
     def listeners_of(self, call: Call) -> list[Subscription]:
         """Those that hear this one call's progress."""

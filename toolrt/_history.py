@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolrt._admission import record_of
-from toolrt._call import RUNNING, Call, Key, Scope, next_number, weigh
+from toolrt._call import RUNNING, Call, Key, Scope, weigh
 from toolrt._outcomes import Outcomes, copy_of
 from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.memory import Memory, Remembered
@@ -89,9 +89,9 @@ class History:
     def idempotency_key(self, call: Call) -> str:
         return self._inherited.get(call) or call.own_key
 
-    def told(self, conversation: Scope, result: ToolResult, is_received: bool) -> None:
-        """Note that a conversation has received an `unknown` result, or has lost it again."""
-        self.unknown.tell(conversation, result.call_id, next_number() if is_received else None)
+    def told(self, conversation: Scope, result: ToolResult, number: int | None) -> None:
+        """Note that a conversation has been given an `unknown` result, or with None has lost it."""
+        self.unknown.tell(conversation, result.call_id, number)
 
     def resolve(
         self, entry: UnknownCall, took_effect: bool, output: Any

@@ -50,7 +50,7 @@ class Inbox:
         retention: float,
         max_size: int,
         store: Store | None,
-        on_unknown: Callable[[Scope, ToolResult, bool], None],
+        on_unknown: Callable[[Scope, ToolResult, int | None], None],
     ) -> None:
         self._tasks = tasks
         self._retention = retention
@@ -278,7 +278,7 @@ class Inbox:
     ) -> None:
         """Count a result as received, at once or when the `keep_results` round it ends well."""
         if result.status is _UNKNOWN:
-            self._on_unknown(conversation.scope, result, True)
+            self._on_unknown(conversation.scope, result, next_number())
         if conversation.blocks and is_for_history:
             for name, caller in reversed(_blocks.get() if blocks is None else blocks):
                 if name in conversation.blocks and caller is self._tasks.current.get():
@@ -291,7 +291,7 @@ class Inbox:
         for given in conversation.blocks.values():
             given.pop(id(result), None)
         if result.status is _UNKNOWN:
-            self._on_unknown(conversation.scope, result, False)
+            self._on_unknown(conversation.scope, result, None)
 
     # Bounds
 

@@ -104,11 +104,10 @@ class CallClaim:
         self.session = call.session.token
         self.key = call.rules.key
         began = call.turn and call.turn._began
-        self.turn_began = began[1] if began else call.arrived
+        self.turn_number, self.turn_began = began or (call.number, call.arrived)
         self.reply: ToolResult | None = None
         self.result: ToolResult | None = None
         self.started = False
-        self.fence: int | None = None
         self.idempotency_key: str | None = None  # Set once it is on record as begun.
         self.following = False
         self._call = call
@@ -139,8 +138,8 @@ class CallClaim:
         return not self.in_line and self._engine.is_sure_of_slots(self._call)
 
     def admit(self, fence: int | None) -> None:
-        if self._call.state is WAITING:
-            self.fence = fence
+        if self._call.state is WAITING and self._call.rules is not None:
+            self._call.rules.fence = fence
             self._engine.let_through(self._call)
 
     def begin(self, idempotency_key: str) -> None:
@@ -165,9 +164,9 @@ class CallClaim:
     def unknown(self) -> None:
         self._end(self._engine.outcomes.say(self._call, Status.UNKNOWN, "earlier_unknown"))
 
-    def follow(self) -> None:
-        self.following = True
-        if self.result is not None and self._call.stop is not None:
+    def follow(self, following: bool) -> None:
+        self.following = following
+        if following and self.result is not None and self._call.stop is not None:
             self.result = self._lost()
 
     def relay(self, result: ToolResult) -> None:

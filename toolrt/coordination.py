@@ -5,15 +5,22 @@ happens on the runtime's event loop.
 """
 
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from toolrt._call import Key, Scope
 from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.memory import Remembered
 from toolrt._schedule.policy import Holder, Verdict, decide
-from toolrt._schedule.unknown import CallRecord, UnknownCall, Unresolved, meet_unknown
+from toolrt._schedule.unknown import (
+    REPLAY_SECONDS,
+    CallRecord,
+    UnknownCall,
+    Unresolved,
+    meet_unknown,
+)
 
 __all__ = [
+    "REPLAY_SECONDS",
     "CallRecord",
     "Claim",
     "Coordinator",
@@ -22,15 +29,12 @@ __all__ = [
     "Key",
     "Remembered",
     "Scope",
-    "Spawn",
+    "UnknownCall",
     "Unresolved",
     "Verdict",
     "decide",
     "meet_unknown",
 ]
-
-# Runs a named job in the runtime's task group. A close waits for it.
-Spawn: TypeAlias = Callable[[str, Callable[[], Coroutine[Any, Any, None]]], None]
 
 
 class Claim(Protocol):
@@ -46,6 +50,7 @@ class Claim(Protocol):
         session: Names the opening of the session that made it, on any worker.
         key: Calls with equal keys are duplicates, for `decide`. None under `allow`.
         turn_began: When its turn began, by the loop's clock.
+        turn_number: The same moment, for comparing with the `number` given to `Coordinator.told`.
         reply: Set if the call has replied without ending.
         result: Set once the call has ended.
     """
@@ -54,6 +59,7 @@ class Claim(Protocol):
     session: str
     key: Key | None
     turn_began: float
+    turn_number: int
     reply: ToolResult | None
     result: ToolResult | None
 
@@ -100,10 +106,10 @@ class Claim(Protocol):
     def unknown(self) -> None:
         """Answer that an earlier call like this one may or may not have taken effect."""
 
-    def follow(self) -> None:
-        """Mark the call as a redelivery of another worker's. Its results come through `relay`.
+    def follow(self, following: bool) -> None:
+        """Say whether the call is a redelivery of another worker's, whose results `relay` brings.
 
-        If it has been withdrawn already, its `result` is now `unknown`.
+        If it is, and has been withdrawn already, its `result` is now `unknown`.
         """
 
     def relay(self, result: ToolResult) -> None:
@@ -196,6 +202,9 @@ class Coordinator(Protocol):
 
     def received(self, conversation: Scope, result: ToolResult) -> None:
         """Note that a result is owed no longer. Called for every result, in any conversation."""
+
+    def told(self, conversation: Scope, result: ToolResult, number: int | None) -> None:
+        """Note that a conversation has been given an `unknown` result, or with None has lost it."""
 
     async def forget(self, conversation: Scope) -> None:
         """Erase what is stored for a conversation."""

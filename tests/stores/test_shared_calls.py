@@ -25,7 +25,7 @@ def callers(workers, probe, entries):
         for session in sessions:
             await session.start()
             tasks.append(asyncio.create_task(session.call(JOB)))
-            await entries("id", len(tasks))
+            await entries("calls", len(tasks))
         await read_again(*sessions)
         return runtimes, sessions, tasks
 
@@ -73,7 +73,7 @@ async def test_the_last_to_leave_cancels_it(callers, probe, entries, how, order)
         left.append(await leave(how, sessions[n], tasks[n]))
     await probe.cancelled(1)
     await asyncio.wait(left)
-    await entries("id", 0)
+    await entries("calls", 0)
 
 
 async def test_it_runs_on_if_its_own_worker_has_come_to_want_it_again(callers, probe, entries):
@@ -81,7 +81,7 @@ async def test_it_runs_on_if_its_own_worker_has_come_to_want_it_again(callers, p
     await leave("give up", sessions[0], tasks[0])
     again = sessions[0].submit(JOB)
     await leave("give up", sessions[1], tasks[1])
-    await entries("id", 1)
+    await entries("calls", 1)
     await read_again(sessions[0])
     probe.finish(1)
     assert await statuses(again) == ["ok"]

@@ -1,4 +1,4 @@
-"""Several runtimes on one loop, which share nothing but Redis."""
+"""Several runtimes on one loop, which share nothing but their store."""
 
 import asyncio
 
@@ -21,7 +21,7 @@ POLICIES = ["allow", "reject", "replace", "confirm", "queue"]
 @pytest.mark.parametrize(
     ("within", "one", "other", "shared"),
     [
-        ("session", (None, None), (None, None), True),
+        ("session", (None, None), (None, None), False),
         ("session", ("t", "a"), ("t", "a"), True),
         ("session", ("t", "a"), ("t", "b"), False),
         ("session", ("t", "a"), ("u", "a"), False),
@@ -45,7 +45,7 @@ async def test_reject_holds_for_those_who_share_the_key(workers, within, one, ot
         await first.reply()
         assert (await y.call("job", {"n": 3})).status == "ok"
     assert reply.status == ("rejected" if shared else "ok")
-    assert ("secret-id" in reply.content) == (one == other)
+    assert ("secret-id" in reply.content) == (shared and one == other)
 
 
 @pytest.mark.parametrize("within", ["session", "global"])
@@ -79,7 +79,7 @@ async def test_queue_is_first_in_first_out_with_rising_fences(workers, entries):
     handles = []
     for n in range(7):
         handles.append(runtimes[n % 3].submit("job", {"n": n}))
-        await entries("key", n + 1)
+        await entries("seats", n + 1)
     assert await runtimes[0].cancel(handles[4].call_id)
     probe.finish(*range(7))
     assert await statuses(*handles) == ["ok"] * 4 + ["cancelled"] + ["ok"] * 2
@@ -97,7 +97,7 @@ async def test_a_replacement_waits_for_the_other_workers_cleanup(workers, entrie
     await probe.cancelled(1)
     last = c.submit("job", {"n": 3})
     assert "never started" in (await between.reply()).content
-    await entries("key", 2)
+    await entries("seats", 2)
     probe.finish(1, 3)
     assert await statuses(old, between, last) == ["replaced", "replaced", "ok"]
     assert probe.log == [("start", 1), ("cancel", 1), ("end", 1), ("start", 3), ("end", 3)]
@@ -195,7 +195,7 @@ async def test_a_redelivery_gets_the_answer_and_runs_nothing(workers, entries, p
     runtimes = await workers(probe.tool, count=3)
     texts = ['{"n": 1, "key": "k"}', '{"key":"k","n":1}', {"n": 1, "key": "k"}]
     handles = [rt.submit("job", t, call_id="c") for rt, t in zip(runtimes, texts, strict=True)]
-    await entries("id", 3)
+    await entries("calls", 3)
     probe.finish(1)
     first, *others = [await handle.reply() for handle in handles]
     assert (first.status, others, probe.starts) == ("ok", [first, first], [1])
@@ -210,7 +210,7 @@ async def test_a_redelivery_gets_an_error_as_the_model_would_see_it(workers, ent
         raise ToolError("no seats")
 
     handles = [rt.submit("fail", call_id="c") for rt in await workers(fail)]
-    await entries("id", 2)
+    await entries("calls", 2)
     gate.set()
     replies = [await handle.reply() for handle in handles]
     assert [(reply.status, reply.content) for reply in replies] == [("error", "no seats")] * 2
@@ -226,7 +226,7 @@ async def test_a_redelivery_follows_a_call_into_the_background(workers, entries,
         await probe.contexts[1].update("busy")
     again = b.submit("job", {"n": 1}, call_id="c")
     if early:
-        await entries("id", 2)
+        await entries("calls", 2)
         await probe.contexts[1].update("busy")
     reply = await again.reply()
     assert (reply.status, reply.output, reply.first) == ("running", "busy", True)
@@ -242,7 +242,7 @@ async def test_cancelling_a_redelivery_goes_to_its_original(workers, entries, fl
     first = a.submit("job", {"n": 1}, call_id="c")
     await probe.started(1)
     again = b.submit("job", {"n": 1}, call_id="c")
-    await entries("id", 2)
+    await entries("calls", 2)
     await b.call("job", {"n": 2})  # By now b has read that it follows.
     if flags:
         assert await b.cancel("c")
@@ -364,7 +364,7 @@ async def test_an_abandoned_body_keeps_its_key_until_it_ends(workers, entries):
         assert "outcome is unknown" in (await handle.result()).content
         assert (await other.call("deaf")).status == "rejected"
         gate.set()
-        await entries("key", 0)
+        await entries("seats", 0)
         assert (await other.call("deaf")).status == "ok"
 
 
@@ -380,7 +380,7 @@ async def test_a_call_withdrawn_during_its_admission_leaves_nothing(workers, ent
     a.interrupt()
     assert await statuses(handle) == ["cancelled"]
     assert (await b.call("job", {"n": 2})).status == "ok"
-    await entries("id", 0)
+    await entries("calls", 0)
 
 
 async def test_a_redelivery_withdrawn_at_once_does_not_say_that_it_never_started(workers):

@@ -1,0 +1,267 @@
+"""The results that a named conversation has not received.
+
+Each is a row. Its owner, if it has one, holds it in memory and owes it to the conversation.
+One with no owner, or a dead one, goes to the first worker that has the conversation open.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+
+from toolrt import ToolResult, _log
+from toolrt._durable import rows
+from toolrt._durable.draft import Draft, Job
+from toolrt._durable.history import History
+from toolrt._durable.link import Link
+from toolrt._durable.rows import Document
+from toolrt._durable.store import PAGE, StoreError, UnfitError
+from toolrt.coordination import Host, Scope
+
+
+class Fate(Enum):
+    HELD = "held"
+    RELEASED = "released"
+    RECEIVED = "received"
+
+
+class Owed(Job):
+    """A result that this worker owes."""
+
+    def __init__(self, inbox: Inbox, conversation: Scope, result: ToolResult, key: str) -> None:
+        super().__init__()
+        self.conversation = conversation
+        self.result = result
+        self.key = key
+        self.fate = Fate.HELD
+        self.order = inbox.next_in_order()
+        self.owner: str | None = None  # The worker's name in its row, once it has one.
+        self.is_sent = False  # It may have a row.
+        self.has_copy = False  # The store has it under another key.
+        self._inbox = inbox
+
+    def step(self, draft: Draft) -> None:
+        owner = draft.worker if self.fate is Fate.HELD else None
+        if self.fate is Fate.RECEIVED or self.has_copy:
+            if self.is_sent:
+                draft.put(self.key, {})
+            draft.then(self._saved, owner)
+            return
+        if self.owner is None:
+            self.write(draft, rows.dump_result(self.result), owner)
+        elif owner != self.owner:
+            row = draft.read(self.key)
+            if row.get("owner") == self.owner:  # Else it was erased, or taken from a dead worker.
+                self.write(draft, rows.dump_result(self.result), owner, row["until"])
+            else:
+                draft.then(self._saved, owner)
+        if owner is None:
+            self._inbox.link.notify(draft, rows.prefix("i", self.conversation))
+
+    def write(self, draft: Draft, text: str, owner: str | None, until: float = 0) -> None:
+        row = self._inbox.row(draft, self.conversation, self.result, text, self.order)
+        draft.put(self.key, row | {"owner": owner, "until": until or row["until"]})
+        draft.then(self._saved, owner)
+        self.is_sent = True
+
+    def fail(self, error: Exception) -> None:
+        if self.owner is None and self.fate is not Fate.RECEIVED and not self.has_copy:
+            _log.error("untaken result could not be stored", None, call_id=self.result.call_id)
+        self._inbox.drop(self)
+
+    def _saved(self, owner: str | None) -> None:
+        if owner is None:
+            self._inbox.drop(self)
+        else:
+            self.owner = owner
+            self._inbox.link.release_rows(self)
+
+
+class Inbox:
+    def __init__(
+        self,
+        link: Link,
+        host: Host,
+        history: History,
+        find_dead: Callable[[set[str]], Awaitable[set[str]]],
+    ) -> None:
+        self.link = link
+        self._host = host
+        self._history = history
+        self._find_dead = find_dead
+        self._last = 0.0
+        self._owed: dict[int, Owed] = {}  # By the identity of the result, while it is held.
+        self._keys: set[str] = set()  # Of the rows that some `Owed` looks after.
+        self._sessions: Counter[str] = Counter()
+        self._open: dict[str, Scope] = {}  # By the prefix of their rows.
+        self._stale: dict[str, Scope] = {}  # Those that may have something to collect.
+        self._collecting: set[str] = set()
+
+    # Results in this worker
+
+    def owe(self, conversation: Scope, result: ToolResult, key: str | None = None) -> Owed:
+        if (owed := self._owed.get(id(result))) is None:
+            key = key or rows.prefix("i", conversation) + self.link.new_name()
+            owed = self._owed[id(result)] = Owed(self, conversation, result, key)
+            self._keys.add(key)
+            self.link.jobs[owed] = None
+        return owed
+
+    def keep(self, conversation: Scope, result: ToolResult) -> None:
+        if (owed := self.owe(conversation, result)).owner is None:
+            self.link.touch(owed)
+
+    def release(self, conversation: Scope, result: ToolResult) -> None:
+        owed = self.owe(conversation, result)
+        del self._owed[id(result)]
+        owed.fate, owed.order = Fate.RELEASED, self.next_in_order()
+        self.link.touch(owed)
+
+    def received(self, result: ToolResult) -> None:
+        if (owed := self._owed.pop(id(result), None)) is not None:
+            owed.fate = Fate.RECEIVED
+            if owed.is_sent:
+                self.link.touch(owed, in_a_hurry=False)
+            else:
+                self.drop(owed)
+
+    def drop(self, owed: Owed) -> None:
+        if self._owed.get(id(owed.result)) is owed:
+            del self._owed[id(owed.result)]
+        self._keys.discard(owed.key)
+        self.link.finish(owed)
+
+    # Rows
+
+    def next_in_order(self) -> float:
+        """Give the store's time, but always a later one than before."""
+        self._last = max(self._last + 1e-6, self.link.time(self.link.loop.time()))
+        return self._last
+
+    def row(
+        self, draft: Draft, conversation: Scope, result: ToolResult, text: str, order: float
+    ) -> Document:
+        text = rows.fit(text, draft.is_full)
+        draft.size += len(text)
+        return {
+            "result": text,
+            "about": self._history.about(conversation, result),
+            "order": order,
+            "until": draft.now + min(self._host.retention, rows.LONGEST),
+        }
+
+    def post(self, draft: Draft, conversation: Scope, name: str, result: ToolResult) -> None:
+        """Leave a result for whichever worker has the conversation open, or next opens it."""
+        prefix = rows.prefix("i", conversation)
+        row = self.row(draft, conversation, result, rows.dump_result(result), self.next_in_order())
+        draft.put(prefix + name, row)
+        self.link.notify(draft, prefix)
+
+    def withdraw(self, draft: Draft, conversation: Scope, name: str) -> None:
+        """Take back what was posted, if the conversation is open here and nobody has claimed it."""
+        prefix = rows.prefix("i", conversation)
+        if prefix in self._open and not draft.read(prefix + name).get("owner"):
+            draft.put(prefix + name, {})
+
+    async def forget(self, conversation: Scope) -> None:
+        async for page in self.link.scan(rows.prefix("i", conversation)):
+            keys = [key for key, _ in page]
+            await self.link.run_each(lambda draft, key: draft.put(key, {}), keys)
+
+    # Open conversations
+
+    def open(self, conversation: Scope) -> None:
+        prefix = rows.prefix("i", conversation)
+        self._sessions[prefix] += 1
+        self._open[prefix] = self._stale[prefix] = conversation
+        self.link.listeners += 1
+
+    def is_open(self, conversation: Scope) -> bool:
+        return rows.prefix("i", conversation) in self._open
+
+    def close(self, conversation: Scope) -> None:
+        prefix = rows.prefix("i", conversation)
+        self.link.listeners -= 1
+        self._sessions[prefix] -= 1
+        if not self._sessions[prefix]:
+            del self._sessions[prefix], self._open[prefix]
+
+    def wake(self, prefix: str | None) -> None:
+        """A conversation may have something to collect; with None, any of them."""
+        if prefix is None:
+            self._stale |= self._open
+            self.retry()
+        elif prefix in self._open:
+            self._stale[prefix] = self._open[prefix]
+            self._look_into(prefix)
+
+    def retry(self) -> None:
+        for prefix in list(self._stale):
+            self._look_into(prefix)
+
+    async def collect(self, conversation: Scope) -> None:
+        """Claim a conversation's free results. After a failure, it is tried again later."""
+        prefix = rows.prefix("i", conversation)
+        self._stale.pop(prefix, None)
+        try:
+            found = await self._unheld(prefix)
+            owners = {owner for row in found.values() if (owner := row.get("owner"))}
+            # Its own name is on a row that it does not hold if the answer to a claim was lost.
+            gone = {None, self.link.worker, *await self._find_dead(owners)}
+            free = [key for key, row in found.items() if row.get("owner") in gone]
+            free.sort(key=lambda key: found[key]["order"])
+            for start in range(0, len(free), PAGE):
+                keys = free[start : start + PAGE]
+                await self.link.run(partial(self._claim, conversation, keys, gone))
+        except BaseException:
+            self._stale[prefix] = conversation
+            raise
+
+    async def _unheld(self, prefix: str) -> dict[str, Document]:
+        found = {}
+        async for page in self.link.scan(prefix):
+            for key, text in page:
+                if key not in self._keys:
+                    try:
+                        found[key] = rows.load(text)
+                    except UnfitError as error:
+                        _log.error("a stored result cannot be read", error)
+        return found
+
+    def _look_into(self, prefix: str) -> None:
+        if prefix not in self._collecting and not self.link.is_closing:
+            self._collecting.add(prefix)
+            self._host.spawn("toolrt store inbox", partial(self._collect_while_stale, prefix))
+
+    async def _collect_while_stale(self, prefix: str) -> None:
+        try:
+            with suppress(StoreError):
+                while prefix in self._stale:
+                    await self.collect(self._stale[prefix])
+        finally:
+            self._collecting.discard(prefix)
+
+    def _claim(
+        self, conversation: Scope, keys: list[str], gone: set[str | None], draft: Draft
+    ) -> None:
+        is_open = self.is_open(conversation)
+        for key in keys:
+            row = draft.read(key)
+            if not row or row["until"] <= draft.now or key in self._keys:
+                continue
+            if row.get("owner") == draft.worker or (is_open and row.get("owner") in gone):
+                row["owner"] = draft.worker
+                draft.save(key)
+                draft.then(self._hand_over, conversation, key, row, draft.worker)
+
+    def _hand_over(self, conversation: Scope, key: str, row: Document, owner: str) -> None:
+        if key not in self._keys:
+            result = ToolResult.from_json(row["result"])
+            owed = self.owe(conversation, result, key)
+            owed.owner, owed.is_sent = owner, True
+            if row["about"]:
+                self._history.notice(conversation, result.call_id, row["about"])
+            self._host.post(conversation, result)

@@ -1,0 +1,603 @@
+"""One worker's traffic with its store, and its lease.
+
+One batch is in flight at a time. Whatever is touched meanwhile goes into the next, so under load
+many calls share a commit. Every batch checks the lease, and one that writes renews it. So a worker
+that has been taken for dead can write nothing more under that name, and neither can a batch that
+was given up on and arrives late.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from toolrt import _log
+from toolrt._durable import rows
+from toolrt._durable.draft import Draft, Effect, Job, Row
+from toolrt._durable.store import PAGE, Answer, Batch, FullError, Store, StoreError, UnfitError
+
+# As shares of the lease. A worker gives up early, so that its bodies stop before others start.
+TICK = 0.1
+RENEW_AT = 0.25
+GIVE_UP_AT = 0.8
+# Waiting is counted in steps of a timer, not read off a clock: a blocked event loop then costs one
+# step, and is not taken for an outage.
+STALLS_TO_TIMEOUT = 15
+
+MAX_STEPS = 256
+MAX_BYTES = 4 << 20  # A batch too large to be answered in time would fail on every retry.
+_LINGER = 0.02  # Seconds that a job which is in no hurry waits for a batch to join.
+_LOOSE = 16  # Rows that the lease lists itself.
+_LONGEST_PAUSE = 30.0  # Between attempts to listen.
+
+T = TypeVar("T")
+
+
+class Journal:
+    """Lists the rows where the worker has entries, for whoever finds it dead.
+
+    The newest are in the lease, and the rest in pages that go when their last job does.
+    """
+
+    def __init__(self) -> None:
+        self.loose: dict[Job, str] = {}
+        self.spent: list[str] = []  # Pages to delete.
+        self._page_of: dict[Job, str] = {}
+        self._counts: dict[str, int] = {}
+
+    def add(self, job: Job, key: str) -> None:
+        if job not in self._page_of:
+            self.loose[job] = key
+
+    def remove(self, job: Job) -> None:
+        if (page := self._page_of.pop(job, None)) is None:
+            self.loose.pop(job, None)
+        elif (count := self._counts.pop(page)) > 1:
+            self._counts[page] = count - 1
+        else:
+            self.spent.append(page)
+
+    def bind(self, page: str, jobs: Iterable[Job]) -> None:
+        """Note that a page has been written."""
+        if remaining := [job for job in jobs if self.loose.pop(job, None)]:
+            self._page_of.update(dict.fromkeys(remaining, page))
+            self._counts[page] = len(remaining)
+        else:
+            self.spent.append(page)
+
+
+class Link:
+    """Its owner fills in the three callbacks.
+
+    Attributes:
+        worker: Its name in the store, which changes with each lease that it takes.
+        jobs: Those that need the lease.
+        listeners: How many conversations are open here.
+        edits: How many rows it has tried to write.
+        heard: The store's clock at the last answer.
+        back_at: By that clock, when the last outage ended.
+    """
+
+    on_tick: Callable[[], None]  # Each tenth of a lease while it is busy, and once after.
+    on_wake: Callable[[str | None], None]  # None means that anything may have changed.
+    on_full: Callable[[], None]
+
+    def __init__(self, store: Store, lease: float, timeout: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.store = store
+        self.lease = lease
+        self.worker = self.first_name = store.new_name()
+        self.jobs: dict[Job, None] = {}
+        self.listeners = 0
+        self.journal = Journal()
+        self.edits = 0
+        self.heard = 0.0
+        self.back_at = float("-inf")
+        self.is_closing = self.is_closed = False
+        self._timeout = timeout
+        self._serial = self._number = 0
+        self._offset: float | None = None  # From the loop's clock to the store's.
+        self._cache: dict[str, Row] = {}
+        self._touched: OrderedDict[Job, None] = OrderedDict()
+        self._sending: list[Job] = []
+        self._retries: list[Job] = []  # Of the last batch.
+        self._is_urgent = False  # Some of the touched jobs are in a hurry.
+        self._is_due = False  # The pump is at work.
+        self._work: asyncio.Future[None] = self.loop.create_future()
+        self._timers: dict[Callable[[], None], asyncio.TimerHandle] = {}
+        self._request: asyncio.Timeout | None = None
+        self._request_stalls = 0
+        self._has_moved = False  # Since the last step of the timer.
+        self._failures = 0  # In a row.
+        self._heavy_failures = 0
+        self._is_open = self._is_down = self._is_full = self._is_deaf = False
+        self._lease_version = ""  # Empty while it has none.
+        self._renewed = 0.0  # When the last batch that renewed it was sent.
+        self._must_renew = self._has_lapsed = False
+
+    # Jobs
+
+    def new_name(self) -> str:
+        self._serial += 1
+        return f"{self.first_name}-{self._serial}"
+
+    def time(self, loop_time: float) -> float:
+        """Give a moment by the store's clock. It errs on the late side."""
+        return loop_time + (self._offset or 0.0)
+
+    def is_busy(self) -> bool:
+        return bool(self.jobs or self.listeners)
+
+    def touch(self, job: Job, in_a_hurry: bool = True) -> None:
+        """Have a job take a step."""
+        if job.is_finished:
+            return
+        if self.is_closed:
+            self.loop.call_soon(self._fail, job, self.silence())
+            return
+        self._touched[job] = None
+        if in_a_hurry:
+            self.hurry()
+        else:
+            self.after(_LINGER, self._flush)
+
+    def unwatch(self, job: Job, key: str) -> None:
+        if (row := job.rows.get(key)) is not None:
+            row.watchers.pop(job, None)
+
+    def finish(self, job: Job) -> None:
+        job.is_finished = True
+        self.jobs.pop(job, None)
+        self._touched.pop(job, None)
+        self.journal.remove(job)
+        self.release_rows(job)
+
+    def release_rows(self, job: Job) -> None:
+        for key, row in job.rows.items():
+            row.watchers.pop(job, None)
+            row.users -= 1
+            if not row.users:
+                del self._cache[key]
+        job.rows = {}
+
+    async def run(self, step: Callable[[Draft], T]) -> T:
+        """Commit one step, and give what it returned. Raises StoreError after the timeout."""
+        return await self.begin(step).wait()
+
+    async def run_each(self, step: Callable[[Draft, str], object], keys: list[str]) -> None:
+        """Commit a step for each key, apart from the others."""
+        for start in range(0, len(keys), MAX_STEPS):
+            chunk = keys[start : start + MAX_STEPS]
+            for errand in [self.begin(partial(_on_key, step, key)) for key in chunk]:
+                await errand.wait()
+
+    def begin(self, step: Callable[[Draft], T]) -> Errand[T]:
+        errand = Errand(self, step)
+        self.touch(errand)
+        return errand
+
+    async def flush(self) -> None:
+        """Wait for the steps that are due by now. Raises StoreError after the timeout."""
+        owing: set[Job] | None = None
+
+        def narrow() -> None:
+            nonlocal owing
+            owing = {job for job in self._retries if owing is None or job in owing}
+
+        def barrier(draft: Draft) -> None:
+            draft.send()
+            draft.then(narrow)
+
+        # Jobs are taken in order, so an earlier one that is not done by then has had to retry.
+        while (self._touched or self._sending) and owing != set():
+            await self.run(barrier)
+
+    async def scan(self, prefix: str) -> AsyncIterator[list[tuple[str, str]]]:
+        """Give the keys and values under a prefix, a page at a time."""
+        after = ""
+        while True:
+            draft, index = await self.run(partial(_scan, prefix, after))
+            page = draft.answer.scanned[index]
+            yield page
+            if len(page) < PAGE:
+                return
+            after = page[-1][0]
+
+    async def read_all(self, prefix: str) -> dict[str, rows.Document]:
+        return {key: rows.load(text) async for page in self.scan(prefix) for key, text in page}
+
+    def notify(self, draft: Draft, key: str) -> None:
+        """Have every worker's `on_wake` called, this one's too."""
+        draft.wake(key)
+        draft.then(self.on_wake, key)
+
+    def silence(self) -> StoreError:
+        return StoreError(f"{self.store.kind} did not answer within {self._timeout:g} seconds.")
+
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        """Call something later, unless that is arranged already."""
+        if callback not in self._timers and not self.is_closed:
+            self._timers[callback] = self.loop.call_later(seconds, self._fire, callback)
+
+    def cancel(self, callback: Callable[[], None]) -> None:
+        if (timer := self._timers.pop(callback, None)) is not None:
+            timer.cancel()
+
+    def _fire(self, callback: Callable[[], None]) -> None:
+        del self._timers[callback]
+        callback()
+
+    # Its lifetime
+
+    async def open(self) -> None:
+        """Raises only for a store that is unfit. One that is down is tried again when needed."""
+        try:
+            await self.store.open(self._timeout)
+            self._is_open = True
+        except UnfitError:
+            raise
+        except Exception as error:
+            self._report(error)
+
+    async def leave(self) -> None:
+        """Write what is pending and give up the lease, unless the store keeps that waiting."""
+        self.is_closing = True
+        await self.flush()
+        await self.flush()  # A result that was being claimed has now to be released.
+        if self._lease_version and not self.jobs:
+            self._must_renew = True
+            await self.run(Draft.send)
+
+    def close(self) -> None:
+        """Stop. Whatever is left in the store is recovered once the lease has run out."""
+        self.is_closing = self.is_closed = True
+        for callback in list(self._timers):
+            self.cancel(callback)
+        for job in [*self._sending, *self._touched, *self.jobs]:
+            self._fail(job, self.silence())
+
+    async def pump(self) -> None:
+        """Send whatever is touched, until closed."""
+        while not self.is_closed:
+            try:
+                if not self._is_due:
+                    self._work = self.loop.create_future()
+                    await self._work
+                await self._turn()
+            except asyncio.CancelledError:
+                # `asyncio.run` cancels every task on its way out, and the drain needs this one.
+                if self.is_closing:
+                    self.close()
+                    raise
+            except Exception as error:  # No other task would take over.
+                _log.error("an answer from the store could not be handled", error)
+                await asyncio.sleep(self._timeout / STALLS_TO_TIMEOUT)
+
+    async def listen(self) -> None:
+        """Pass on what other workers say, until closed."""
+        pause = self._timeout / STALLS_TO_TIMEOUT
+        while not self.is_closed:
+            try:
+                await self.store.listen(self._hear, self.is_busy)
+            except Exception as error:
+                if not self._is_deaf:
+                    pause = self._timeout / STALLS_TO_TIMEOUT
+                    _log.warning("not woken by the store, so waits are slower", why=_why(error))
+                self._is_deaf = True
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def _hear(self, message: str | None) -> None:
+        if message is None:
+            self._is_deaf = False
+            self.look_again()
+            return
+        sender, _, key = message.partition(" ")
+        if sender == self.worker:
+            return
+        if (row := self._cache.get(key)) is None:
+            self.on_wake(key)
+        else:
+            row.is_woken = True
+            for job in row.watchers:
+                self.touch(job)
+
+    def look_again(self) -> None:
+        for row in self._cache.values():
+            for job in row.watchers:
+                row.heard = -1
+                self.touch(job)
+        self.on_wake(None)
+
+    # Batches
+
+    def hurry(self) -> None:
+        self._is_urgent = True
+        if not self._is_due:
+            self._is_due = self._has_moved = True  # The timer's step has begun, so does not count.
+            if not self._work.done():
+                self._work.set_result(None)
+            self.after(self._timeout / STALLS_TO_TIMEOUT, self._count_stall)
+            self.after(self.lease * TICK, self._tick)
+
+    def _flush(self) -> None:
+        if self._touched:
+            self.hurry()
+
+    async def _turn(self) -> None:
+        try:
+            if not self._is_open:
+                await self.store.open(self._timeout)
+                self._is_open = True
+            await self._exchange()
+        except FullError as error:
+            if self._is_full:
+                await self._pause(error)
+            self._is_full = True
+            self.on_full()
+        except Exception as error:
+            self._is_open = False
+            # Once may be only a connection that closed while idle.
+            if self._failures or isinstance(error, UnfitError):
+                await self._pause(error)
+            self._failures += 1
+
+    async def _pause(self, error: Exception) -> None:
+        self._report(error)
+        await asyncio.sleep(self._timeout / STALLS_TO_TIMEOUT * min(1 + self._failures // 8, 5))
+
+    async def _exchange(self) -> None:
+        self._number += 1
+        draft = Draft(
+            self._cache, self.worker, self._number, self.time(self.loop.time()), self._is_full
+        )
+        batch = draft.batch
+        # After a failure, an empty batch finds out whether the store is back.
+        is_probe = self._failures > 0 or self._offset is None
+        if not is_probe:
+            self._plan(draft)
+        sent = self.loop.time()
+        if not (self._sending or is_probe or self._must_renew):
+            draft.undo()
+            self._has_moved, self._is_due = True, self._is_urgent
+            return
+        must_fence = is_probe and (self._lease_version or self.journal.loose)
+        is_renewal = bool(batch.writes or self._must_renew or must_fence)
+        self.edits += len(batch.writes)
+        batch.essential = self._is_full or not batch.writes
+        batch.checks.append((0, rows.LEASES + self.worker, self._lease_version))
+        spent, page, paged = len(self.journal.spent), "", []
+        is_last = is_renewal and not (self.jobs or batch.writes)
+        if is_renewal:
+            page, paged = self._write_lease(batch, self.time(sent), is_last)
+        try:
+            answer = await self._send(batch)
+        except BaseException as error:
+            self._abandon(draft, isinstance(error, FullError), page)
+            raise
+        self._note_answer(answer, sent)
+        if (lease := answer.changed.get(rows.LEASES + self.worker)) is not None:
+            self._abandon(draft, True, page)
+            self._meet_lease(lease[0])
+            return
+        self._failures = 0
+        if is_renewal:
+            del self.journal.spent[:spent]
+            if page:
+                self.journal.bind(page, paged)
+            self._lease_version, self._renewed = batch.version, sent
+            self._must_renew = self._has_lapsed = False
+            if is_last:  # A name without a lease is taken for dead, for good.
+                self.worker, self._lease_version = self.store.new_name(), ""
+        if not is_probe:
+            self._has_moved, self._is_full, self._heavy_failures = True, False, 0
+        self._conclude(draft, answer, is_renewal and not is_last and self._is_late())
+        self._is_due = self._must_renew or self._is_urgent
+
+    def _plan(self, draft: Draft) -> None:
+        touched = self._touched
+        while touched and len(draft.steps) < MAX_STEPS and draft.size < MAX_BYTES:
+            job = touched.popitem(last=False)[0]
+            try:
+                draft.take(job)
+            except Exception as error:
+                _log.error("a stored row cannot be used", error)
+                self.loop.call_soon(self._fail, job, error)
+        self._is_urgent = bool(touched)
+        draft.seal()
+        for job, number, effects in draft.steps:
+            if number:
+                job.unanswered += 1
+                self._sending.append(job)
+            else:
+                self._apply(job, effects)
+
+    def _write_lease(self, batch: Batch, now: float, is_last: bool) -> tuple[str, list[Job]]:
+        """Gives the key and the jobs of the journal's new page, if there is one."""
+        batch.writes += [(0, key, None, None) for key in self.journal.spent]
+        page, paged, loose = "", [], list(self.journal.loose.values())
+        if len(loose) > _LOOSE:
+            page, paged = f"{rows.journal(self.worker)}{self._number}", list(self.journal.loose)
+            batch.writes.append((0, page, rows.dump({"rows": loose}), None))
+            loose = []
+        lease = None if is_last else rows.dump({"until": now + self.lease, "rows": loose})
+        batch.writes.append((0, rows.LEASES + self.worker, lease, None))
+        return page, paged
+
+    async def _send(self, batch: Batch) -> Answer:
+        self._request_stalls = 0
+        try:
+            async with asyncio.timeout(None) as self._request:
+                return await self.store.commit(batch)
+        finally:
+            self._request = None
+
+    def _note_answer(self, answer: Answer, sent: float) -> None:
+        self.heard = answer.now
+        # The store read its clock at some time between the request and now.
+        most, least = answer.now - sent, answer.now - self.loop.time()
+        if self._offset is None or not least - 0.005 <= self._offset <= most:
+            self._offset = most
+        if self._failures > 1:
+            self.back_at = answer.now
+        if self._is_down and not self._is_full:
+            self._is_down = False
+            _log.warning("the store is back")
+
+    def _conclude(self, draft: Draft, answer: Answer, is_late: bool) -> None:
+        """`is_late` says that the worker was paused, so that the answer may no longer hold."""
+        self._sending = []
+        watchers = draft.absorb(answer)
+        passed, retries = [], []
+        for job, number, effects in draft.steps:
+            if number:
+                job.stalls = 0
+                if not draft.has_passed(number):
+                    job.unanswered -= 1
+                    job.is_retry = True
+                    retries.append(job)
+                elif is_late:
+                    retries.append(job)
+                else:
+                    job.unanswered -= 1
+                    passed.append((job, effects))
+        self._must_renew = self._must_renew or is_late
+        self._retries = retries
+        self._retake(retries)
+        for job in watchers:
+            self.touch(job)
+        for job, effects in passed:
+            self._apply(job, effects)
+
+    def _abandon(self, draft: Draft, is_refused: bool, page: str) -> None:
+        """Have a batch's steps taken again. Unless it was refused, it may have been committed."""
+        draft.undo()
+        jobs, self._sending = self._sending, []
+        for job in jobs:
+            job.unanswered -= is_refused
+        self._retake(jobs)
+        if page and not is_refused:
+            self.journal.spent.append(page)
+        if draft.size > MAX_BYTES // 16:  # The store may be fine, and only the results too large.
+            self._heavy_failures += 1
+            self._is_full = self._is_full or self._heavy_failures > 2
+
+    def _retake(self, jobs: list[Job]) -> None:
+        for job in reversed(jobs):
+            self.touch(job)
+            if job in self._touched:
+                self._touched.move_to_end(job, last=False)
+
+    def _apply(self, job: Job, effects: list[Effect]) -> None:
+        try:
+            for effect, arguments in effects:
+                if not job.is_finished:
+                    effect(*arguments)
+        except Exception as error:
+            _log.error("an answer from the store could not be handled", error)
+            self.loop.call_soon(self._fail, job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if not job.is_finished:
+            job.fail(error)
+            self.finish(job)
+
+    def _count_stall(self) -> None:
+        """Count a step of the timer without an answer against everything that waits for one."""
+        if not self._is_due:
+            return
+        self.after(self._timeout / STALLS_TO_TIMEOUT, self._count_stall)
+        if self._has_moved:
+            self._has_moved = False
+            return
+        self._request_stalls += 1
+        if self._request is not None and self._request_stalls == STALLS_TO_TIMEOUT:
+            self._request.reschedule(self.loop.time())
+            self._report(TimeoutError("no answer"))
+        for job in dict.fromkeys([*self._sending, *self._touched]):
+            if not job.is_finished:
+                job.stalls += 1
+                job.stall()
+
+    def _report(self, error: Exception) -> None:
+        if not self._is_down:
+            self._is_down = True
+            _log.error("the store failed, so calls that need it are refused", None, why=_why(error))
+
+    # The lease
+
+    def _tick(self) -> None:
+        if self.is_busy() or self._lease_version:
+            self.after(self.lease * TICK, self._tick)
+        if self._lease_version and self.loop.time() - self._renewed >= self.lease * RENEW_AT:
+            self._must_renew = True
+            self.hurry()
+            if self._is_late() and not self._has_lapsed:
+                self._has_lapsed = True
+                for job in list(self.jobs):
+                    job.lose(False)
+        if self._is_deaf:
+            self.look_again()
+        self.on_tick()
+
+    def _is_late(self) -> bool:
+        return self.loop.time() - self._renewed >= self.lease * GIVE_UP_AT
+
+    def _meet_lease(self, version: str) -> None:
+        """The lease is not as this worker left it."""
+        writer, _, number = version.partition(".")
+        if writer == self.worker and int(number) > int(self._lease_version.partition(".")[2] or 0):
+            self._lease_version = version  # A batch whose answer was lost has been committed.
+            return
+        # It has been taken for dead, or the store has lost writes.
+        self.worker, self._lease_version, self.journal = self.store.new_name(), "", Journal()
+        for job in list(self.jobs):
+            job.lose(True)
+            self.touch(job)
+        self.on_wake(None)
+
+
+class Errand(Job, Generic[T]):
+    """One step that somebody awaits."""
+
+    def __init__(self, link: Link, step: Callable[[Draft], T]) -> None:
+        super().__init__()
+        self._link = link
+        self._step = step
+        self._outcome: asyncio.Future[Any] = link.loop.create_future()
+
+    async def wait(self) -> T:
+        outcome = await self._outcome
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
+
+    def step(self, draft: Draft) -> None:
+        draft.then(self._end, self._step(draft))
+
+    def stall(self) -> None:
+        if self.stalls >= STALLS_TO_TIMEOUT:
+            self.fail(self._link.silence())
+
+    def fail(self, error: Exception) -> None:
+        self._end(error)
+
+    def _end(self, outcome: object) -> None:
+        self._link.finish(self)
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+
+def _on_key(step: Callable[[Draft, str], object], key: str, draft: Draft) -> None:
+    step(draft, key)
+
+
+def _scan(prefix: str, after: str, draft: Draft) -> tuple[Draft, int]:
+    return draft, draft.scan(prefix, after)
+
+
+def _why(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"  # The repr of redis-py's errors omits the message.

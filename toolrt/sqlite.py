@@ -1,0 +1,327 @@
+"""Calls that survive a crash, in one SQLite file that any number of processes share."""
+
+import asyncio
+import json
+import os
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from toolrt._durable.coordinator import StoreCoordinator
+from toolrt._durable.rows import to_json
+from toolrt._durable.store import (
+    FENCES,
+    FORMAT,
+    PAGE,
+    SWEEP,
+    Answer,
+    Batch,
+    FullError,
+    Store,
+    UnfitError,
+    check_format,
+)
+
+__all__ = ["SQLiteCoordinator"]
+
+T = TypeVar("T")
+
+_APPLICATION_ID = int.from_bytes(b"tlrt")
+_CHECKED_BYTES = 32 << 20  # Reading all of a larger file would hold up the start.
+_POLL_SOONEST, _POLL_LATEST = 0.0005, 0.1  # Seconds between looks for wake-ups.
+_WAKES_KEPT = 60.0  # Seconds.
+_creating = threading.Lock()
+
+_SCHEMA = (
+    "CREATE TABLE rows (key TEXT PRIMARY KEY, version TEXT NOT NULL, expiry REAL, value TEXT NOT NULL)",  # noqa: E501
+    "CREATE INDEX expiries ON rows (expiry) WHERE expiry IS NOT NULL",
+    "CREATE TABLE wakes (id INTEGER PRIMARY KEY, sent REAL NOT NULL, messages TEXT NOT NULL)",
+    "CREATE TABLE fence (last INTEGER NOT NULL)",
+    "INSERT INTO fence VALUES (0)",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+# Each statement takes all its rows as JSON and gives one row back, because the thread has to
+# win the GIL again after every row that goes either way.
+_CHECK = """
+    SELECT json_group_object(c.key, json_array(ifnull(r.version, ''), ifnull(r.value, '')))
+    FROM json_each(?) c LEFT JOIN rows r ON r.key = c.key WHERE ifnull(r.version, '') != c.value"""
+_DELETE = "DELETE FROM rows WHERE key IN (SELECT value FROM json_each(?))"
+_PUT = """
+    INSERT INTO rows
+    SELECT key, ?, json_extract(value, '$[0]'), json_extract(value, '$[1]') FROM json_each(?)
+    WHERE true ON CONFLICT (key) DO UPDATE
+    SET version = excluded.version, expiry = excluded.expiry, value = excluded.value"""
+_SCAN = f"""
+    SELECT json_group_array(json((
+        SELECT json_group_object(key, value) FROM (
+            SELECT key, value FROM rows
+            WHERE key > json_extract(s.value, '$[0]') AND key < json_extract(s.value, '$[1]')
+            ORDER BY key LIMIT {PAGE}))))
+    FROM json_each(?) s"""
+_SWEEP = f"""
+    DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows WHERE expiry <= ? LIMIT {SWEEP})"""
+# The newest stays, so that ids keep rising.
+_SWEEP_WAKES = "DELETE FROM wakes WHERE sent < ? AND id < (SELECT max(id) FROM wakes)"
+_WAKES = "SELECT min(id), max(id), group_concat(messages, char(10)) FROM wakes WHERE id > ?"
+
+
+class SQLiteCoordinator(StoreCoordinator):
+    """Records calls in a file, so that results and duplicate policies outlive a crash.
+
+    Pass it as `Runtime(coordinator=...)`. Each runtime needs one of its own.
+
+    Args:
+        path: The file, on a local disk. It is created if need be, for its owner alone to read.
+        lease: Seconds after which a worker that has gone silent is taken for dead.
+        timeout: Seconds that the file may keep a call waiting, before it is `overloaded`.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, lease: float = 10.0, timeout: float = 1.5
+    ) -> None:
+        if os.fspath(path) in ("", ":memory:"):
+            raise ValueError(f"path must name a file, or nothing would survive; not {path!r}")
+        super().__init__(_SQLite(Path(path).absolute()), lease, timeout)
+
+
+class _SQLite(Store):
+    """Hands each request to a thread, which alone uses the file."""
+
+    kind = "SQLite"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: _File | None = None
+
+    async def open(self, timeout: float) -> None:
+        if self._file is None:
+            self._file = _File(self._path, timeout)
+        await self._file.run(self._file.open)
+
+    async def commit(self, batch: Batch) -> Answer:
+        assert self._file is not None
+        return await self._file.run(partial(self._file.commit, batch))
+
+    async def listen(self, hear: Callable[[str | None], None], busy: Callable[[], bool]) -> None:
+        assert self._file is not None
+        self._file.listener = hear, busy
+        hear(None)
+        await asyncio.Event().wait()
+
+    async def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(TimeoutError):  # A disk that hangs must not hang the close.
+                async with asyncio.timeout(2 * file.timeout):
+                    await file.run(file.close)
+
+
+class _File:
+    def __init__(self, path: Path, timeout: float) -> None:
+        self.timeout = timeout
+        self.listener: tuple[Callable[[str | None], None], Callable[[], bool]] | None = None
+        self._path = path
+        self._loop = asyncio.get_running_loop()
+        self._requests: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]]
+        self._requests = queue.SimpleQueue()
+        self._db: sqlite3.Connection | None = None
+        self._is_closed = False
+        self._last_wake = 0
+        self._pause = _POLL_LATEST
+        threading.Thread(target=self._serve, name="toolrt sqlite", daemon=True).start()
+
+    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._requests.put((work, future))
+        return future
+
+    # The rest runs on the thread.
+
+    def _serve(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            while not self._is_closed:
+                # No process can wake another through SQLite, so a busy one looks.
+                is_busy = self._db and self.listener and self.listener[1]()
+                try:
+                    work, future = self._requests.get(timeout=self._pause if is_busy else None)
+                except queue.Empty:
+                    self._pause = min(self._pause * 1.5, _POLL_LATEST)
+                    with suppress(sqlite3.Error):
+                        self._read_wakes()
+                    continue
+                outcome: object
+                try:
+                    outcome = work()
+                except Exception as error:
+                    outcome = error
+                self._loop.call_soon_threadsafe(_resolve, future, outcome)
+                del work, future, outcome
+        self.close()
+
+    def open(self) -> None:
+        if self._db is not None:
+            return
+        try:
+            self._create()
+            self._patiently(self._inspect)
+            self._db = self._patiently(self._connect)
+        except (OSError, sqlite3.Error) as error:
+            if _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise
+            raise UnfitError(f"{self._path} cannot be used as a toolrt store: {error}") from error
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._db is not None:
+            self._db.close()
+
+    def _create(self) -> None:
+        # Closing any descriptor drops the locks that the whole process has on a file.
+        with _creating, suppress(FileExistsError):
+            os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+    def _inspect(self) -> None:
+        """Refuse a file that is not ours, without any chance of writing to it."""
+        with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", timeout=0, uri=True)) as db:
+            db.execute("BEGIN")
+            if not self._is_new(db) and self._path.stat().st_size <= _CHECKED_BYTES:
+                (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
+                if verdict != "ok":
+                    raise UnfitError(f"{self._path} is damaged: {' '.join(verdict.split())}")
+
+    def _is_new(self, db: sqlite3.Connection) -> bool:
+        application, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if application == _APPLICATION_ID:
+            check_format(str(self._path), version)
+        # SQLite takes a file of one byte for an empty database.
+        elif application or version or tables or self._path.stat().st_size == 1:
+            raise UnfitError(f"{self._path} is another program's file. Give toolrt one of its own.")
+        return not application
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(self._path, timeout=0, isolation_level=None)
+        try:
+            if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+                raise UnfitError(f"{self._path} cannot have a write-ahead log. Use a local disk.")
+            db.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA temp_store = MEMORY;"
+                "PRAGMA secure_delete = FAST; PRAGMA journal_size_limit = 67108864;"
+                "PRAGMA cache_size = -32000; PRAGMA wal_autocheckpoint = 4000"
+            )
+            if self._is_new(db):
+                db.execute("BEGIN IMMEDIATE")
+                for statement in _SCHEMA if self._is_new(db) else ():
+                    db.execute(statement)
+                db.execute("COMMIT")
+            (self._last_wake,) = db.execute("SELECT ifnull(max(id), 0) FROM wakes").fetchone()
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _patiently(self, work: Callable[[], T]) -> T:
+        """SQLite's own wait for a lock backs off so far that a busy process starves the others."""
+        deadline = time.monotonic() + self.timeout
+        pause = 0.0001
+        while True:
+            try:
+                return work()
+            except sqlite3.OperationalError as error:
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(pause * 1.2, 0.002)
+
+    def commit(self, batch: Batch) -> Answer:
+        db = self._db
+        assert db is not None
+        is_writing = batch.writes or batch.wakes or batch.sweep or batch.fenced
+        try:
+            self._patiently(partial(db.execute, "BEGIN IMMEDIATE" if is_writing else "BEGIN"))
+            answer = self._carry_out(db, batch)
+            db.execute("COMMIT")
+        except sqlite3.Error as error:
+            db.rollback()
+            if _code(error) == sqlite3.SQLITE_FULL:
+                raise FullError(f"{self._path}: {error}") from error
+            raise
+        if batch.wakes:  # An answer is likely to follow.
+            self._pause = _POLL_SOONEST
+        return answer
+
+    def _carry_out(self, db: sqlite3.Connection, batch: Batch) -> Answer:
+        expected = to_json({key: version for _, key, version in batch.checks})
+        changed, first, last, messages = db.execute(
+            f"SELECT ({_CHECK}), * FROM ({_WAKES})", (expected, self._last_wake)
+        ).fetchone()
+        self._pass_on(first, last, messages)
+        answer = Answer(time.time(), json.loads(changed), [])
+        failed = {group for group, key, _ in batch.checks if key in answer.changed}
+        puts, deletes = {}, []
+        for group, key, value, expiry in batch.writes if 0 not in failed else ():
+            if group in failed:
+                continue
+            if value is None:
+                deletes.append(key)
+            else:
+                puts[key] = expiry, value
+        if deletes:
+            db.execute(_DELETE, (to_json(deletes),))
+        if puts:
+            db.execute(_PUT, (batch.version, to_json(puts)))
+        if batch.wakes:
+            wakes = answer.now, "\n".join(dict.fromkeys(batch.wakes))
+            db.execute("INSERT INTO wakes (sent, messages) VALUES (?, ?)", wakes)
+        if batch.scans:
+            (pages,) = db.execute(_SCAN, (to_json(batch.scans),)).fetchone()
+            answer.scanned = [sorted(page.items()) for page in json.loads(pages)]
+        if batch.sweep:
+            db.execute(_SWEEP, (answer.now,))
+            db.execute(_SWEEP_WAKES, (answer.now - _WAKES_KEPT,))
+            query = "SELECT min(expiry) FROM rows WHERE expiry IS NOT NULL"
+            (answer.next_expiry,) = db.execute(query).fetchone()
+        if batch.fenced:
+            # From the clock, so that they still rise if the file is replaced.
+            query = f"UPDATE fence SET last = max(last + {FENCES}, ?) RETURNING last"
+            ((answer.fence,),) = db.execute(query, (int(answer.now * 1e6),)).fetchall()
+        return answer
+
+    def _read_wakes(self) -> None:
+        assert self._db is not None
+        self._pass_on(*self._db.execute(_WAKES, (self._last_wake,)).fetchone())
+
+    def _pass_on(self, first: int | None, last: int, messages: str) -> None:
+        if first is not None and self.listener is not None:
+            has_gap = first != self._last_wake + 1
+            heard = [None] if has_gap else list(dict.fromkeys(messages.split("\n")))
+            self._last_wake, self._pause = last, _POLL_SOONEST
+            self._loop.call_soon_threadsafe(_hear_all, self.listener[0], heard)
+
+
+def _hear_all(hear: Callable[[str | None], None], messages: list[Any]) -> None:
+    for message in messages:
+        hear(message)
+
+
+def _resolve(future: asyncio.Future[Any], outcome: object) -> None:
+    if future.done():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+
+
+def _code(error: Exception) -> int:
+    code: int = getattr(error, "sqlite_errorcode", 0)
+    return code & 0xFF
