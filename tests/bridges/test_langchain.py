@@ -232,7 +232,7 @@ async def test_a_call_runs_only_after_a_good_ending(serve, metadata, runs):
 
 
 @pytest.mark.parametrize(("text", "runs"), [('{"seat": 10', False), ('{"seat": 1000}', True)])
-@pytest.mark.parametrize("reason", [None, "length", "stop"])
+@pytest.mark.parametrize("reason", [None, "network_error", "length", "stop"])
 async def test_a_chunk_is_judged_by_its_text(start, text, runs, reason):
     book = Gate(is_open=True)
     node = ToolNode(session_tools(await start(book.tool)))
@@ -240,7 +240,7 @@ async def test_a_chunk_is_judged_by_its_text(start, text, runs, reason):
     chunks = [{"name": "book", "args": text, "id": "a", "index": 0}]
     metadata = {"finish_reason": reason}
     await graph.ainvoke([AIMessageChunk("", tool_call_chunks=chunks, response_metadata=metadata)])
-    assert book.calls == ["a"] * runs
+    assert book.calls == ["a"] * (runs and reason != "length")  # A server may have closed it up.
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])

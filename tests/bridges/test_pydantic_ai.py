@@ -128,7 +128,8 @@ async def test_the_last_call_of_a_cut_off_turn_does_not_run(serve):
         ({"state": "incomplete"}, {}, False),
         ({"provider_name": "openai"}, "", False),
         ({"provider_name": "openai"}, '{"seat": 2}', True),
-        ({"finish_reason": "length"}, '{"seat": 2}', True),
+        ({"finish_reason": "length"}, '{"seat": 2}', False),  # A server may have closed it up.
+        ({"finish_reason": "error"}, '{"seat": 2}', True),
         ({"finish_reason": "tool_call"}, "", True),
         ({}, '{"seat": 2, "seat": 3}', False),
     ],
