@@ -178,7 +178,7 @@ def _equal(call: Call, args: Any, key: str) -> tuple[Key, str | None]:
 def _uses(call: Call) -> tuple[Use, ...]:
     conversation = call.session.conversation
     uses = {
-        ((conversation.within(resource.within), resource.name), key): writes
+        ((conversation.within(resource.within), resource.name, resource.within), key): writes
         for writes, resources in ((False, call.tool.reads), (True, call.tool.writes))
         for resource in resources
         for key in resource._keys(call.args)

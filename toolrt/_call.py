@@ -32,8 +32,8 @@ Key: TypeAlias = tuple[Scope, str, str]
 # Whose calls it counts, of which tool (None for every tool), and how many may run at once.
 Limit: TypeAlias = tuple[tuple[Scope, str | None], int]
 PROCESSES = ""  # In place of a tool's name, for the limit that all process tools share.
-# Who shares the resource and its name, the key (None for every key), and whether it is written.
-Use: TypeAlias = tuple[tuple[Scope, str], str | None, bool]
+# The resource (who shares it, its name and `within`), the key or None for all, and if it writes.
+Use: TypeAlias = tuple[tuple[Scope, str, str], str | None, bool]
 
 
 # The lifecycle. A stop is only a request, so a call stays RUNNING until its body has really ended.

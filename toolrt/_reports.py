@@ -97,7 +97,7 @@ def describe_wait(call: Call, obstacle: tuple[str, Any, Call | None] | None) -> 
     elif kind == "turn":
         what = "a sequential call"
     elif kind == "resource":
-        (_, name), key, _ = which
+        (_, name, _), key, _ = which
         what = f"resource {name}" if key is None else f"resource {name} {clip(key)!r}"
     else:
         (party, tool), size = which

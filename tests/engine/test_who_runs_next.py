@@ -44,6 +44,14 @@ async def test_a_call_waits_for_every_earlier_call_that_conflicts(turn, starts):
         assert [reply.output for reply in await rt.call_all(calls)] == starts
 
 
+@virtual
+async def test_resources_that_differ_only_in_their_reach_are_two():
+    tools = [tool(work, name=n, writes=Resource("file", within=n)) for n in ("session", "tenant")]
+    async with Runtime(tools) as rt:  # With no tenant, both are shared by this conversation alone.
+        replies = await rt.call_all([ToolCall("session"), ToolCall("tenant")])
+    assert [reply.output for reply in replies] == [0, 0]
+
+
 @pytest.mark.parametrize(
     ("within", "starts"), [("session", [0, 0, 0]), ("tenant", [0, 1, 0]), ("global", [0, 1, 2])]
 )

@@ -24,6 +24,8 @@ from toolrt import (
     Cancelled,
     ClosedError,
     NotCancellableError,
+    OutcomeUnknown,
+    Resource,
     ToolError,
     ToolFlag,
     ToolOptions,
@@ -162,6 +164,8 @@ def act_at_once(word, ctx):
             ctx.progress("working")
         case "refuse":
             raise ToolError("No.")
+        case "unsure":
+            raise OutcomeUnknown("The line went dead.")
         case "crash":
             raise RuntimeError("a secret")
         case "exit":
@@ -215,7 +219,7 @@ def failing_listener(host, event):
 
 def meddling_listener(host, event):
     """Comes back into the runtime, in the middle of whatever caused the event."""
-    session = host._sessions["s1"]
+    session = host.sessions["s1"]
     if event.call_id == "c2":
         session.interrupt()
     elif event.call_id in ("c1", "c3"):
@@ -226,7 +230,7 @@ def meddling_listener(host, event):
 WORDS = (
     *["sleep"] * 10, *["tick"] * 3, *["commit"] * 3, *["update"] * 3, *["cleanup"] * 3,
     *["nest"] * 3, "long", "long", "slow-cleanup", "swallow", "swallow", "stubborn", "shield",
-    "move-on", "timeout", "group", "anyio-group", "progress", "spawn",
+    "move-on", "timeout", "group", "anyio-group", "progress", "spawn", "unsure", "update",
 )  # fmt: skip
 RARE_WORDS = (
     "refuse",
@@ -240,7 +244,7 @@ RARE_WORDS = (
     "offload",
 )
 BASE = tool(name="base", description="Follow a script.", parameters=Args, execute=on_loop)
-POLICIES = ("allow", "reject", "replace", "replace", "confirm", "queue")
+POLICIES = ("allow", "allow", "reject", "replace", "replace", "confirm", "queue")
 LISTENERS = ([slow_listener], [failing_listener], [meddling_listener])
 FACTORIES = (None, None, None, getattr(asyncio, "eager_task_factory", None))
 
@@ -253,6 +257,19 @@ def is_last_key(args):
     return args.key == 2
 
 
+def key_and_next(args):
+    return [args.key, args.key + 1]
+
+
+RESOURCES = [
+    resource
+    for whole in (
+        Resource("r", within=within) for within in ("global", "global", "tenant", "session")
+    )
+    for resource in (whole, whole.by(by_key), whole.by(by_key), whole.by(key_and_next))
+]
+
+
 def sometimes(pick, one_in, *values):
     """Give one of the values, or more often None."""
     return pick(values) if pick(range(one_in)) == one_in - 1 else None
@@ -262,10 +279,11 @@ def given(**options):
     return {name: value for name, value in options.items() if value is not None}
 
 
-def draw_tool(pick, name):
+def draw_tool(pick, name, resources):
     return BASE.replace(
         name=name,
-        flags=pick((ToolFlag.NONE, ToolFlag.CANCELLABLE, ToolFlag.CANCELLABLE)),
+        flags=pick((ToolFlag.NONE, ToolFlag.CANCELLABLE, ToolFlag.CANCELLABLE))
+        | (sometimes(pick, 12, ToolFlag.NO_SLOT) or 0),
         on_duplicate=pick(POLICIES),
         duplicate_key=pick(("name", "name", "args", by_key)),
         duplicate_within=pick(("session", "session", "tenant", "global")),
@@ -274,6 +292,12 @@ def draw_tool(pick, name):
             remember=sometimes(pick, 4, 1, 3, 100),
             timeout=sometimes(pick, 4, 0.5, 1, 2),
             max_concurrency=sometimes(pick, 4, 1, 2),
+            max_concurrency_per_tenant=sometimes(pick, 10, 1, 2),
+            max_wait=sometimes(pick, 8, 0.5, 1, 3),
+            reads=sometimes(pick, 2, *resources) if resources else None,
+            writes=sometimes(pick, 2, *resources) if resources else None,
+            read_only=sometimes(pick, 8, True),
+            idempotent=sometimes(pick, 5, True),
             sequential=sometimes(pick, 5, True),
             needs_approval=sometimes(pick, 10, True, is_last_key),
             enabled=sometimes(pick, 10, lambda world: world.hides != name),
@@ -293,23 +317,29 @@ class Schedule:
     steps: list
     options: dict
     listeners: list
-    task_factory: object
+    task_factory: object = None
 
     @classmethod
     def draw(cls, pick):
-        tools = [draw_tool(pick, name) for name in NAMES[: pick((1, 1, 2, 2, 3))]]
+        resources = sometimes(pick, 3, RESOURCES[:4], RESOURCES[:4], RESOURCES)
+        tools = [draw_tool(pick, name, resources) for name in NAMES[: pick((1, 1, 2, 2, 3))]]
         sessions = {
             f"s{number + 1}": given(
-                id=sometimes(pick, 5, "s1"),
+                detach=sometimes(pick, 3, True),
                 tenant=sometimes(pick, 2, "t1", "t1", "t2"),
                 background=sometimes(pick, 6, False),
                 max_in_flight=sometimes(pick, 10, 1, 2, 3),
             )
+            | pick(({}, {}, {}, {}, {}, {"id": "s1"}, {"id": "s1"}, {"id": None}))
             for number in range(pick((1, 1, 2, 3)))
         }
         options = given(
             timeout=sometimes(pick, 10, 1, 3),
             max_concurrency=sometimes(pick, 4, 1, 2, 3),
+            max_concurrency_per_tenant=sometimes(pick, 10, 1, 2),
+            max_wait=sometimes(pick, 12, 1, 4),
+            max_remembered=sometimes(pick, 10, 1, 2),
+            max_remembered_size=sometimes(pick, 10, 1, 10),
             max_in_flight=sometimes(pick, 12, 2, 4),
             max_threads=sometimes(pick, 4, 1, 2),
             middleware=sometimes(pick, 4, [passing], [dawdling], [retrying], [retrying, dawdling]),

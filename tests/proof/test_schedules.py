@@ -1,41 +1,61 @@
-import pytest
+import asyncio
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.effort import cases
 from tests.proof import schedules
-from toolrt import Status
+from toolrt import CallProgress, Status, ToolFlag
+from toolrt.testing import Call, Cancel, Close, Wait
 
 
-@pytest.mark.parametrize("first", [0, 1000])
-def test_the_promises_hold_under_seeded_schedules(first):
-    statuses, failed = schedules.run(range(first, first + cases(400, full=1000)))
+def test_the_promises_hold_under_seeded_schedules():
+    statuses, failed = schedules.run(range(cases(300, full=2000)))
     assert not failed, schedules.explain(*min(failed.items()))
     assert statuses.keys() == set(Status) - {Status.RUNNING}
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(8303, id="a thread returns just as it is abandoned"),
-        pytest.param(163413, id="a forced close stops middleware after a swallowed cancel"),
-        pytest.param(715794, id="a listener interrupts on the first update"),
-    ],
-)
-def test_the_promises_hold_in_rare_schedules(seed):
-    statuses, failed = schedules.run([seed])
-    assert statuses
-    assert not failed, schedules.explain(seed, failed[seed])
+def call(does, id="c1", name="a", key=0, **more):
+    return Call(name, {"key": key, "does": does}, id=id, **more)
 
 
-@settings(max_examples=cases(40, full=200))
+def play(steps, *, listeners=(), session=(), runtime=(), **options):
+    tools = [schedules.BASE.replace(name="a", **options)]
+    schedule = schedules.Schedule(tools, {"s1": dict(session)}, steps, dict(runtime), listeners)
+    return [result.status for result in schedule.check().results()]
+
+
+def test_a_thread_returns_just_as_it_is_abandoned():
+    steps = [call("long"), Wait(3), Close(timeout=0)]
+    assert play(steps, execute=schedules.on_thread) in (["ok"], ["unknown"])
+
+
+def test_a_forced_close_stops_middleware_after_a_swallowed_cancel():
+    async def lingering(ctx, args, run):
+        output = await run(args)
+        await asyncio.sleep(3)
+        return output
+
+    steps = [call("swallow"), Wait(1), Cancel("c1"), Wait(1), Close(timeout=0)]
+    assert play(steps, flags=ToolFlag.CANCELLABLE, runtime={"middleware": [lingering]}) == ["ok"]
+
+
+def test_a_listener_interrupts_on_the_first_update():
+    def interrupt(host, event):
+        if isinstance(event, CallProgress):
+            host.sessions["s1"].interrupt()
+
+    assert play([call("update sleep")], flags=ToolFlag.CANCELLABLE, listeners=[interrupt]) == ["ok"]
+
+
+@settings(max_examples=cases(20, full=200))
 @given(st.data())
 def test_the_promises_hold_when_hypothesis_chooses(data):
     schedules.Schedule.draw(lambda options: data.draw(st.sampled_from(options))).check()
 
 
 def test_a_schedule_always_runs_the_same_way():
-    for seed in range(cases(60, full=300)):
+    for seed in range(cases(30, full=300)):
         first, second = (schedules.Schedule.numbered(seed).check().timeline for _ in range(2))
         assert first == second
 

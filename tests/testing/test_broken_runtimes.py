@@ -3,16 +3,25 @@
 import asyncio
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from tests.proof.schedules import Schedule, World
 from toolrt import Runtime, Session, ToolFlag
+from toolrt._call import Conversation
 from toolrt._engine import Engine
-from toolrt._run.outcomes import Outcomes
+from toolrt._events import CallFinished, Events
+from toolrt._inbox import Inbox
+from toolrt._outcomes import Outcomes
 from toolrt._run.runner import Runner
-from toolrt._run.waiting import wait_out
+from toolrt._schedule.lines import Lines
+from toolrt._schedule.memory import Memory
+from toolrt._schedule.resources import Resources
 from toolrt._schedule.scheduler import Scheduler
+from toolrt._schedule.slots import Slots
+from toolrt._schedule.unknown import UnknownCalls
+from toolrt._tasks import wait_out
 
 BREAKS = []
 
@@ -57,7 +66,7 @@ def alter_sessions(patch, **changes):
     around(patch, Runtime, "session", lambda open, self, **options: open(self, **options | changes))
 
 
-@caught_as(1, "raised ToolError")
+@caught_as(1, "raised ToolError", by=43)
 def lets_an_exception_through(patch):
     async def call(original, self, request):
         result = await original(self, request)
@@ -68,7 +77,7 @@ def lets_an_exception_through(patch):
     around(patch, Session, "call", call)
 
 
-@caught_as(1, "is not its reply")
+@caught_as(1, "is not its reply", by=2)
 def shuffles_a_turn(patch):
     async def call_all(original, self, calls):
         return (await original(self, calls))[::-1]
@@ -78,12 +87,12 @@ def shuffles_a_turn(patch):
 
 @caught_as(1, "is a redelivery")
 def runs_a_redelivery(patch):
-    patch.setattr("toolrt._delivery.conversation.Conversation.original", lambda *args: None)
+    patch.setattr(Conversation, "original", lambda *args: None)
 
 
-@caught_as(1, "repeats no call")
+@caught_as(1, "repeats no call", by=36)
 def takes_any_reused_id_for_a_redelivery(patch):
-    patch.setattr("toolrt._delivery.conversation.identity", lambda text: "")
+    patch.setattr("toolrt._call.identity", lambda text: "")
 
 
 @caught_as(1, "ran 2 times")
@@ -105,15 +114,19 @@ def repeats_updates(patch):
 
 @caught_as(1, "0 CallFinished")
 def announces_no_end(patch):
-    patch.setattr("toolrt._delivery.events.Events.finished", lambda *args: None)
+    def emit(original, self, audience, event, *rest):
+        if not isinstance(event, CallFinished):
+            original(self, audience, event, *rest)
+
+    around(patch, Events, "emit", emit)
 
 
-@caught_as(1, "had no reply until")
+@caught_as(1, "had no reply until", by=19)
 def keeps_a_caller_past_the_timeout(patch):
-    patch.setattr(Runner, "_overdue", lambda self, call: None)
+    patch.setattr(Engine, "overdue", lambda self, call: None)
 
 
-@caught_as(2, "cancelled, but its body returned")
+@caught_as(2, "cancelled, but its body returned", by=56)
 def calls_a_finished_body_cancelled(patch):
     def returned(original, self, call, output):
         return self.stopped(call, started=True) if call.stop else original(self, call, output)
@@ -121,12 +134,12 @@ def calls_a_finished_body_cancelled(patch):
     around(patch, Outcomes, "returned", returned)
 
 
-@caught_as(2, "ok, but its body raised")
+@caught_as(2, "ok, but its body raised", by=3)
 def calls_a_crash_ok(patch):
     patch.setattr(Outcomes, "raised", lambda self, call, error: self.returned(call, None))
 
 
-@caught_as(2, "never started, and it did")
+@caught_as(2, "never started, and it did", by=2)
 def denies_that_a_body_started(patch):
     around(
         patch, Outcomes, "stopped", lambda stopped, self, call, started: stopped(self, call, False)
@@ -143,7 +156,7 @@ def reverses_updates(patch):
     around(patch, Session, "take_updates", lambda take, self: take(self)[::-1])
 
 
-@caught_as(2, "not what happened")
+@caught_as(2, "not what happened", by=1)
 def claims_every_cancel(patch):
     async def cancel(original, self, call_id):
         await original(self, call_id)
@@ -152,22 +165,37 @@ def claims_every_cancel(patch):
     around(patch, Session, "cancel", cancel)
 
 
+@caught_as(2, "may have taken effect", by=2)
+def calls_a_forced_close_a_cancel(patch):
+    patch.setattr(Outcomes, "cut_short", lambda self, call: self.lost(call, False, False, False))
+
+
+@caught_as(2, "error, but its body raised OutcomeUnknown", by=12)
+def calls_an_unknown_outcome_an_error(patch):
+    misread(patch, read_only=True)
+
+
+@caught_as(2, "the truth did not follow", by=934)
+def hides_how_an_abandoned_call_ended(patch):
+    patch.setattr(Engine, "_correct", lambda *args: None)
+
+
 @caught_as(3, "nothing had the right")
 def cancels_any_tool(patch):
     misread(patch, flags=ToolFlag.CANCELLABLE)
 
 
-@caught_as(3, "nothing had the right")
+@caught_as(3, "nothing had the right", by=18)
 def ignores_commit(patch):
     patch.setattr(Scheduler, "commit", lambda self, call: call.stop is None)
 
 
-@caught_as(3, "nothing had the right", by=1780)
+@caught_as(3, "nothing had the right", by=753)
 def interrupts_the_background(patch):
     around(patch, Session, "interrupt", lambda interrupt, self, background: interrupt(self, True))
 
 
-@caught_as(3, "was cancelled, but nothing")
+@caught_as(3, "was cancelled, but nothing", by=85)
 def cancels_a_task_behind_its_own_back(patch):
     def cancel(original, self, calls, force=False):
         for call in (unstoppable := original(self, calls, force)):
@@ -177,57 +205,55 @@ def cancels_a_task_behind_its_own_back(patch):
     around(patch, Engine, "cancel", cancel)
 
 
-@caught_as(3, "ignored an interrupt")
+@caught_as(3, "ignored an interrupt", by=3)
 def ignores_interrupts(patch):
     patch.setattr(Session, "interrupt", lambda self, background: None)
 
 
-@caught_as(3, "ignored its timeout")
+@caught_as(3, "ignored its timeout", by=8)
 def ignores_timeouts(patch):
     misread(patch, timeout=None)
 
 
-@caught_as(3, "during its cleanup")
+@caught_as(3, "during its cleanup", by=20)
 def cancels_the_cleanup_too(patch):
     def stop(original, self, call):
         original(self, call)
-        if call.scope is not None:
-            self.loop.call_later(0.25, lambda: call.scope and call.scope.cancel())
+        self._tasks.loop.call_later(
+            0.25, lambda: call in self._scopes and self._scopes[call].cancel()
+        )
 
     around(patch, Runner, "stop", stop)
 
 
-@caught_as(4, "'reject'.*admitted beside")
+@caught_as(4, "'reject'.*admitted beside", by=18)
 def ignores_reject(patch):
     misread(patch, policy("reject"), on_duplicate="allow")
 
 
-@caught_as(4, "'queue'.*started before")
+@caught_as(4, "'queue'.*started before", by=2)
 def ignores_queue(patch):
     misread(patch, policy("queue"), on_duplicate="allow")
 
 
-@caught_as(4, "ignored the newer")
+@caught_as(4, "ignored the newer", by=11)
 def queues_in_place_of_replacing(patch):
     misread(patch, policy("replace"), on_duplicate="queue")
 
 
-@caught_as(4, "'replace'.*started before")
+@caught_as(4, "'replace'.*started before", by=40)
 def starts_a_replacement_during_the_cleanup(patch):
-    def admit(original, self, call, *args):
-        refusal = original(self, call, *args)
-        if call.queued and not refusal and call.tool.on_duplicate == "replace":
-            call.queued = False
-            self.lift(call)
-        return refusal
+    def line_up(original, self, call, rules, is_queued):
+        return original(self, call, rules, is_queued and call.tool.on_duplicate != "replace")
 
-    around(patch, Scheduler, "admit", admit)
+    around(patch, Scheduler, "_line_up", line_up)
 
 
-@caught_as(4, "'confirm'.*admitted beside")
+@caught_as(4, "'confirm'.*admitted beside", by=33)
 def takes_false_for_a_confirmation(patch):
     def admit(original, self, call, *rest):
-        call.confirmed = "confirm_duplicate" in call.text
+        if call.rules is not None:
+            call.rules.confirmed = "confirm_duplicate" in call.text
         return original(self, call, *rest)
 
     around(patch, Scheduler, "admit", admit)
@@ -238,27 +264,46 @@ def compares_arguments_whatever_the_key(patch):
     misread(patch, duplicate_key="args")
 
 
-@caught_as(4, "was remembered")
+@caught_as(4, "was remembered", by=1)
 def forgets(patch):
     misread(patch, remember=0)
 
 
-@caught_as(4, "sequential")
+@caught_as(4, "was remembered", by=1208)
+def forgets_when_short_of_room(patch):
+    around(patch, Memory, "store", lambda store, *args: store(*args[:-1], True))
+
+
+@caught_as(4, "same resource", by=29)
+def lets_a_reader_beside_a_writer(patch):
+    misread(patch, reads=())
+
+
+@caught_as(4, "same resource", by=126)
+def frees_a_resource_at_the_reply(patch):
+    def update(original, self, call, value):
+        self.scheduler._count_down(self.scheduler._resources.leave(call))
+        original(self, call, value)
+
+    around(patch, Engine, "update", update)
+
+
+@caught_as(4, "sequential", by=40)
 def ignores_sequential(patch):
     misread(patch, sequential=False)
 
 
-@caught_as(5, "incomplete")
+@caught_as(5, "incomplete", by=12)
 def runs_incomplete_calls(patch):
     alter_requests(patch, incomplete=False)
 
 
-@caught_as(5, "approved|denied")
+@caught_as(5, "approved|denied", by=6)
 def approves_by_itself(patch):
     alter_requests(patch, approved=True)
 
 
-@caught_as(5, "not one whole object")
+@caught_as(5, "not one whole object", by=46)
 def completes_cut_off_json(patch):
     def call(original, self, request):
         if isinstance(text := request.arguments, str) and text.count("{") > text.count("}"):
@@ -268,12 +313,12 @@ def completes_cut_off_json(patch):
     around(patch, Session, "call", call)
 
 
-@caught_as(5, "break the schema")
+@caught_as(5, "break the schema", by=31)
 def does_not_validate(patch):
     misread(patch, parameters={"type": "object"})
 
 
-@caught_as(6, "no duplicate within its reach")
+@caught_as(6, "no duplicate within its reach", by=20)
 def sees_duplicates_in_other_sessions(patch):
     misread(patch, duplicate_within="global")
 
@@ -283,7 +328,61 @@ def blocks_without_cause(patch):
     misread(patch, runtime={"max_concurrency": 1})
 
 
-@caught_as(6, "stale")
+@caught_as(6, "kept waiting", by=37)
+def makes_readers_wait_for_each_other(patch):
+    def join(original, self, call, uses):
+        return original(self, call, tuple((name, key, True) for name, key, _ in uses))
+
+    around(patch, Resources, "join", join)
+
+
+@caught_as(6, "is rejected, but no duplicate", by=253)
+def shares_no_resource_with_a_nested_call(patch):
+    patch.setattr(Resources, "_owners", lambda *args: [None])
+    around(patch, Lines, "join", lambda join, *args, **more: join(*args[:5], **more))
+
+
+@caught_as(1, "never ends", by=1)
+def lets_a_nested_call_deadlock(patch):
+    patch.setattr(Scheduler, "waits_for", lambda *args: False)
+
+
+@caught_as(6, "two turns", by=1158)
+def serves_the_oldest_call_whoever_sent_it(patch):
+    def whose_turn(self):
+        queues = [queue for each in self._queues.values() for queue in each.values()]
+        able = [(min(q.calls.values()), q.party) for q in queues if self._has_room(q.limits)]
+        return min(able)[1] if able else None
+
+    patch.setattr(Slots, "_whose_turn", whose_turn)
+
+
+@caught_as(6, "went ahead", by=31)
+def serves_a_tenants_newest_call(patch):
+    def acquire(original, self, call, limits):
+        if not (granted := original(self, call, limits)):
+            self._queues[call.session.conversation.party][limits].calls.move_to_end(call, False)
+        return granted
+
+    around(patch, Slots, "acquire", acquire)
+
+
+@caught_as(6, "stale", by=119)
+def reuses_a_result_for_other_arguments(patch):
+    around(patch, Outcomes, "reused", lambda reused, *args: reused(*args[:-1], None))
+
+
+@caught_as(6, "repeats no call whose outcome", by=67)
+def refuses_a_repeat_after_the_model_was_told(patch):
+    patch.setattr(UnknownCalls, "tell", lambda *args: None)
+
+
+@caught_as(6, "is shown|another conversation", by=188)
+def shares_private_conversations(patch):
+    patch.setattr("toolrt._runtime.unique_name", lambda number: "")
+
+
+@caught_as(6, "stale", by=29)
 def remembers_for_ever(patch):
     misread(patch, lambda tool: tool.remember, remember=10_000)
 
@@ -293,18 +392,17 @@ def mixes_up_userdata(patch):
     alter_sessions(patch, userdata=World([]))
 
 
-@caught_as(6, "is shown|another conversation")
+@caught_as(6, "is shown|another conversation", by=3)
 def has_only_one_conversation(patch):
     alter_sessions(patch, id="s1", tenant=None)
 
 
-@caught_as(6, "names .* from another conversation")
+@caught_as(6, "names .* from another conversation", by=23)
 def names_a_foreign_call(patch):
-    def refused(original, self, call, verdict, other_id, committed):
-        lane = call.opener.engine.scheduler._lanes.get(call.lane, ())
-        return original(self, call, verdict, next((c.id for c in lane), None), committed)
+    def refusal(self, call, refusal, full):
+        return self.outcomes.refused(call, refusal.verdict, refusal.other and refusal.other.id)
 
-    around(patch, Outcomes, "refused", refused)
+    patch.setattr(Engine, "_refusal", refusal)
 
 
 @caught_as(6, "there was room")
@@ -312,27 +410,52 @@ def is_overloaded_early(patch):
     alter_sessions(patch, max_in_flight=1)
 
 
-@caught_as(7, "tool's max_concurrency")
+@caught_as(7, "tool's max_concurrency", by=1)
 def ignores_a_tools_limit(patch):
     misread(patch, max_concurrency=None)
 
 
-@caught_as(7, "runtime's max_concurrency")
+@caught_as(7, "runtime's max_concurrency", by=19)
 def ignores_its_own_limit(patch):
     misread(patch, runtime={"max_concurrency": None})
 
 
-@caught_as(7, "past max_in_flight")
+@caught_as(7, "tool's max_concurrency_per_tenant", by=139)
+def ignores_a_tools_limit_for_a_tenant(patch):
+    misread(patch, max_concurrency_per_tenant=None)
+
+
+@caught_as(7, "runtime's max_concurrency_per_tenant", by=11)
+def ignores_its_own_limit_for_a_tenant(patch):
+    misread(patch, runtime={"max_concurrency_per_tenant": None})
+
+
+@caught_as(6, "kept waiting", by=5)
+def counts_a_tool_that_takes_no_slot(patch):
+    patch.setattr("toolrt._admission.ToolFlag", SimpleNamespace(NO_SLOT=ToolFlag.IGNORE_ON_ENTER))
+
+
+@caught_as(7, "past its max_wait", by=19)
+def ignores_max_wait(patch):
+    patch.setattr(Runner, "limit_wait", lambda *args: None)
+
+
+@caught_as(3, "timed_out, but nothing had the right", by=19)
+def cuts_a_wait_short(patch):
+    around(patch, Runner, "limit_wait", lambda limit, self, call, seconds: limit(self, call, 0.1))
+
+
+@caught_as(7, "past max_in_flight", by=46)
 def admits_without_bound(patch):
     alter_sessions(patch, max_in_flight=1000)
 
 
-@caught_as(7, "A close returned")
+@caught_as(7, "A close returned", by=2)
 def closes_without_waiting(patch):
     async def return_at_once(*args):
         pass
 
-    patch.setattr("toolrt._session.session.await_close", return_at_once)
+    patch.setattr("toolrt._lifetime.Sessions.await_close", return_at_once)
 
 
 @caught_as(7, "none is going to finish")
@@ -354,7 +477,7 @@ def leaves_a_task(patch):
     around(patch, Runtime, "start", start)
 
 
-@caught_as(7, "spins")
+@caught_as(7, "spins", by=8)
 def polls_for_the_end(patch):
     async def cancel(original, self, call_id):
         while self.in_flight():
@@ -362,6 +485,54 @@ def polls_for_the_end(patch):
 
     around(patch, Session, "cancel", cancel)
     patch.setattr("toolrt.testing._virtual._MAX_TICKS", 1000)
+
+
+@caught_as(8, "left out", by=3)
+def drops_results_with_their_session(patch):
+    patch.setattr(Inbox, "_leave", Inbox.forget)
+
+
+@caught_as(8, "left out", by=24)
+def gives_results_only_to_a_closed_session(patch):
+    around(patch, Session, "take_updates", lambda take, s: [] if s._state.is_open else take(s))
+
+
+@caught_as(1, "received already", by=11)
+def gives_a_result_to_every_session(patch):
+    patch.setattr(Inbox, "take", lambda self, conversation, where: self._results(conversation))
+
+
+@caught_as(8, "should have detached", by=1911)
+def waits_for_a_detached_call(patch):
+    alter_sessions(patch, detach=False)
+
+
+@caught_as(3, "nothing had the right", by=61)
+def cancels_a_detached_call(patch):
+    def is_wanted(self, call):
+        return call.callers and any(each.accepting for each in self.sessions_of(call))
+
+    patch.setattr(Engine, "_is_wanted", is_wanted)
+
+
+@caught_as(7, "A close returned", by=452)
+def detaches_unasked(patch):
+    alter_sessions(patch, detach=True)
+
+
+@caught_as(9, "whose outcome is unknown", by=219)
+def repeats_an_unknown_call(patch):
+    patch.setattr(UnknownCalls, "meet", lambda *args: None)
+
+
+@caught_as(9, "has a new idempotency key", by=423)
+def reruns_under_a_new_key(patch):
+    patch.setattr(Engine, "idempotency_key", lambda self, call: call.own_key)
+
+
+@caught_as(9, "with the idempotency key of")
+def gives_two_calls_one_key(patch):
+    patch.setattr(Engine, "idempotency_key", lambda self, call: call.name)
 
 
 @pytest.mark.parametrize(("sabotage", "complaint", "first"), BREAKS)

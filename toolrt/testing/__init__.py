@@ -9,9 +9,7 @@ A test passes through the modules in this order:
 """
 
 from toolrt.testing._records import Run
-from toolrt.testing._scenario import Scenario
-from toolrt.testing._simulate import simulate
-from toolrt.testing._steps import (
+from toolrt.testing._scenario import (
     Call,
     CallAll,
     Cancel,
@@ -19,12 +17,14 @@ from toolrt.testing._steps import (
     GiveUp,
     Interrupt,
     Reopen,
+    Scenario,
     Shutdown,
     Step,
     TakeUpdates,
     Tick,
     Wait,
 )
+from toolrt.testing._simulate import simulate
 from toolrt.testing._strategy import scenarios
 from toolrt.testing._trace import Trace
 from toolrt.testing._virtual import Stalled, run_virtual

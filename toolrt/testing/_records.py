@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
 
 from toolrt import ToolCall, ToolFlag, ToolResult
 from toolrt.testing._scenario import AnyTool
-from toolrt.testing._sent import Sent
 
 
 class Moment(NamedTuple):
@@ -44,7 +47,9 @@ class Run:
     output: Any = None
     exception: BaseException | None = None
     cancel_requested: bool = False
+    idempotency_key: str = field(default="", repr=False)
     userdata: Any = field(default=None, repr=False)
+    on_thread: bool = field(default=False, repr=False)
     # When the runtime's cancels reached it, and whether any cancel of its task was what ended it.
     cancels: list[float] = field(default_factory=list, repr=False)
     interrupted: bool = field(default=False, repr=False)
@@ -64,14 +69,59 @@ class Run:
         return self.ended is not NEVER and self.exception is None
 
 
+class Sent:
+    """Arguments as they were sent, read by code that the runtime does not share."""
+
+    def __init__(self, arguments: Any) -> None:
+        self.raw = dict(arguments) if isinstance(arguments, Mapping) else arguments
+
+    @cached_property
+    def data(self) -> dict[str, Any] | None:
+        """The one whole object that a generous reader finds, if there is one."""
+        value = self.raw.decode(errors="replace") if isinstance(self.raw, bytes) else self.raw
+        while isinstance(value, str):
+            text = value.strip("\ufeff \t\r\n")
+            if text.startswith("```"):
+                text = text.strip("`").lstrip("jsonJSON").strip()
+            try:
+                value = json.loads(text or "null")
+            except (ValueError, RecursionError):
+                return None
+        return {} if value is None else value if isinstance(value, dict) else None
+
+    def same(self, other: Sent) -> bool | None:
+        """Whether the two are the same arguments. None where one could argue."""
+        if alike(self.raw, other.raw):
+            return True
+        return None if self.data == other.data else False
+
+
+def alike(one: Any, other: Any) -> bool | None:
+    """None where Python and JSON disagree, as about `1` and `True`."""
+    equal = bool(one == other)
+    if repr(one) == repr(other):
+        return equal or None
+    return equal if equal == (_canonical(one) == _canonical(other)) else None
+
+
+def _canonical(value: Any) -> str:
+    plain = to_jsonable_python(value, fallback=repr, bytes_mode="hex")
+    return json.dumps(plain, sort_keys=True)
+
+
 @dataclass(eq=False, slots=True)
 class Opening:
-    """One open session. Those with equal `conversation` (tenant and id) share their calls."""
+    """One open session. Those with equal `conversation` share their calls."""
 
-    conversation: tuple[str | None, str | None]
+    conversation: tuple[Any, ...]  # The tenant and the id. A private one has a third item.
     userdata: Any
     options: Mapping[str, Any]
     closing: Moment = NEVER
+
+    @property
+    def party(self) -> object:
+        """Its tenant. A conversation with no tenant is its own."""
+        return self.conversation if self.conversation[0] is None else self.conversation[0]
 
 
 @dataclass(eq=False, slots=True)
@@ -125,7 +175,7 @@ class CallRecord:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """A `cancel`, `interrupt` or `close`. Only the runtime's own close has no `opening`."""
+    """A `cancel`, `interrupt`, `take` or `close`. Only the runtime's close has no `opening`."""
 
     kind: str
     opening: Opening | None
@@ -159,6 +209,7 @@ class Log:
         self.lingering: list[CallRecord] = []  # Still going when the simulation lost patience.
         self.faults: list[tuple[int, str]] = []  # Broken promises that were seen on the spot.
         self._clock = clock
+        self.has_listeners = False  # A close waits for them, so it may take any time.
         self.order = 0  # That of the latest moment.
 
     def now(self) -> Moment:

@@ -1,15 +1,165 @@
-"""A scenario as plain data. Its `repr` is the Python that builds it."""
+"""A scenario and its steps, as plain data. Its `repr` is the Python that builds it.
+
+A step checks its values when it is made. Later, the error would be taken for a broken promise.
+"""
+
+from __future__ import annotations
 
 import keyword
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from typing import Any, Literal, TypeAlias, get_args
 
-from toolrt import Tool
-from toolrt.testing._steps import InSession, Step
+from toolrt import Tool, ToolCall
 
 AnyTool: TypeAlias = Tool[Any, Any, Any]
 Tools: TypeAlias = Iterable[AnyTool] | Mapping[str, AnyTool]
 Sessions: TypeAlias = int | Mapping[str, Mapping[str, Any]]
+Via: TypeAlias = Literal["call", "submit", "reply", "result"]
+
+FIRST = "s1"
+_LONGEST_WAIT = 10**9  # Seconds. Past this, the virtual clock takes a program for stalled.
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    """One thing that a host does. Steps with no pause between them share a turn of the loop."""
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{field.name}={value!r}" if field.kw_only else repr(value)
+            for field in sorted(fields(self), key=lambda field: field.name == "session")
+            if (value := getattr(self, field.name)) != field.default or field.default is MISSING
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class InSession(Step):
+    session: str = FIRST
+
+
+@dataclass(frozen=True, repr=False)
+class Call(InSession):
+    """Send one call.
+
+    Attributes:
+        via: `call` awaits `session.call`. The others use `session.submit`, and then await
+            nothing, the handle's `reply`, or its `result`.
+    """
+
+    name: str
+    arguments: Any = None
+    _: KW_ONLY
+    id: str | None = None
+    incomplete: bool = False
+    approved: bool | None = None
+    via: Via = "call"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"A Call takes a tool's name, not {self.name!r}")
+        if self.via not in get_args(Via):
+            raise ValueError(f"via must be one of {get_args(Via)}, not {self.via!r}")
+        request_of(self)
+
+
+def request_of(call: Call) -> ToolCall:
+    return ToolCall(call.name, call.arguments, call.id, call.incomplete, call.approved)
+
+
+@dataclass(frozen=True, repr=False)
+class CallAll(InSession):
+    """Send one model turn. Their own `session` and `via` are not used."""
+
+    calls: Sequence[Call]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.calls, Sequence) or not all(isinstance(c, Call) for c in self.calls):
+            raise TypeError(f"CallAll takes a list of Call steps, not {self.calls!r}")
+
+
+@dataclass(frozen=True, repr=False)
+class Cancel(InSession):
+    """Await `session.cancel(id)`."""
+
+    id: str
+
+
+@dataclass(frozen=True, repr=False)
+class GiveUp(InSession):
+    """Cancel the oldest task that is awaiting a call with this id."""
+
+    id: str
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Interrupt(InSession):
+    """The user barges in."""
+
+    background: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class TakeUpdates(InSession):
+    """Call `session.take_updates()`."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Close(InSession):
+    """Close the session."""
+
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_timeout(self.timeout)
+
+
+@dataclass(frozen=True, repr=False)
+class Reopen(InSession):
+    """Open the conversation again, as a client that reconnects. Later steps use this opening."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Shutdown(Step):
+    """Close the runtime."""
+
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_timeout(self.timeout)
+
+
+@dataclass(frozen=True, repr=False)
+class Wait(Step):
+    """Let time pass: so many seconds, or else until the next timer is due."""
+
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if not _is_time(self.seconds, _LONGEST_WAIT):
+            raise ValueError(f"Wait takes 0 to {_LONGEST_WAIT:,} seconds, not {self.seconds!r}")
+
+
+@dataclass(frozen=True, repr=False)
+class Tick(Step):
+    """Let the event loop turn, while no time passes."""
+
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int) or self.count < 0:
+            raise ValueError(f"Tick takes a whole number of turns, not {self.count!r}")
+
+
+def _check_timeout(timeout: object) -> None:
+    if not _is_time(timeout, math.inf):
+        raise ValueError(f"timeout must be None or at least zero, not {timeout!r}")
+
+
+def _is_time(seconds: object, most: float) -> bool:
+    return seconds is None or (isinstance(seconds, int | float) and 0 <= seconds <= most)
 
 
 class Scenario:

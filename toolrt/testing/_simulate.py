@@ -9,7 +9,7 @@ from typing import Any
 
 from toolrt import ClosedError, Event, NotCancellableError, Runtime
 from toolrt._extras import requires_extra
-from toolrt.testing import _steps as steps
+from toolrt.testing import _scenario as steps
 from toolrt.testing._records import NEVER, Log, Opening
 from toolrt.testing._scenario import Scenario
 from toolrt.testing._trace import Trace
@@ -64,7 +64,7 @@ class Host:
         self._patience = patience
         self._log = log = Log(lambda: self._loop.time(), options)
         self._progress = asyncio.Event()
-        self._sessions: dict[str, WatchedSession] = {}
+        self.sessions: dict[str, WatchedSession] = {}
         self._opened: list[WatchedSession] = []
         self._tasks: dict[asyncio.Task[None], steps.Step] = {}
         arrivals = Arrivals(log, scenario.tools, self._progress.set)
@@ -75,7 +75,9 @@ class Host:
         }
         tools = [watch_tool(tool, log, outermost=not layers) for tool in scenario.tools]
         self._runtime: Runtime[Any] = Runtime(tools, **options | watchers)
-        for listener in (arrivals.hear, *listeners):
+        self._runtime.subscribe(arrivals.hear)
+        for listener in listeners:
+            log.has_listeners = True
             self._runtime.subscribe(listener)
 
     def run(self, task_factory: Any = None) -> Trace:
@@ -104,6 +106,7 @@ class Host:
 
         await self._outlast(lambda: any(call.finished is NEVER for call in log.calls))
         log.lingering = [call for call in log.calls if call.finished is NEVER]
+        await self._come_back()
         # Closing and sweeping are a few waits of these lengths, unless the close is stuck.
         loop.limit(10 * (self._patience + log.options.get("cancel_grace", 5)))
         await self._shut_down(self._patience)
@@ -139,7 +142,7 @@ class Host:
         if isinstance(step, steps.Shutdown):
             return await self._shut_down(step.timeout)
         assert isinstance(step, steps.InSession)
-        session = self._sessions[step.session]
+        session = self.sessions[step.session]
         match step:
             case steps.Call(via="call"):
                 await session.call(steps.request_of(step))
@@ -183,9 +186,20 @@ class Host:
         session = self._runtime.session(**options)
         await session.start()
         userdata = options.get("userdata", self._log.options.get("userdata"))
-        opening = Opening((options.get("tenant"), options["id"]), userdata, options)
-        self._sessions[label] = WatchedSession(session, opening, self._log)
-        self._opened.append(self._sessions[label])
+        conversation: tuple[Any, ...] = options.get("tenant"), options["id"]
+        if options["id"] is None:
+            conversation += (len(self._opened),)
+        opening = Opening(conversation, userdata, options)
+        self.sessions[label] = WatchedSession(session, opening, self._log)
+        self._opened.append(self.sessions[label])
+
+    async def _come_back(self) -> None:
+        """Give each conversation whose session has closed a next one, to take what is left."""
+        for label, session in list(self.sessions.items()):
+            if session.opening.closing is not NEVER and session.id is not None:
+                with suppress(ClosedError):
+                    await self._open(label)
+                    self.sessions[label].take_updates()
 
     async def _shut_down(self, timeout: float | None) -> None:
         request = ask(self._log, "close", None, timeout)
@@ -218,7 +232,7 @@ class Host:
 
     def _compare_in_flight(self) -> None:
         going = [call for call in self._log.calls if call.finished is NEVER]
-        for session in self._sessions.values():
+        for session in self.sessions.values():
             if session.opening.closing is NEVER:
                 conversation = session.opening.conversation
                 own = [call.id for call in going if call.opening.conversation == conversation]

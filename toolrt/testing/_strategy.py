@@ -10,10 +10,9 @@ from pydantic_core import to_jsonable_python
 
 from toolrt import Status
 from toolrt._extras import requires_extra
-from toolrt.testing._scenario import AnyTool, Scenario, Sessions, Tools, labelled, named
+from toolrt.testing._scenario import AnyTool, Call, Scenario, Sessions, Tools, labelled, named
 from toolrt.testing._schemas import from_parameters
 from toolrt.testing._simulate import simulate
-from toolrt.testing._steps import Call
 from toolrt.testing._writer import Writer
 
 with requires_extra("testing"):

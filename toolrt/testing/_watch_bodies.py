@@ -13,9 +13,11 @@ from functools import partial
 from types import coroutine
 from typing import Any
 
-from toolrt import Middleware, RunContext
+from toolrt import Middleware, RunContext, control_tools
 from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Log, Request, Run
 from toolrt.testing._scenario import AnyTool
+
+(_CANCEL_CALL,) = (tool.execute for tool in control_tools if tool.name == "cancel_call")
 
 # The call whose body this is, and the watched session that made it.
 running: ContextVar[tuple[CallRecord, Any] | None] = ContextVar("running", default=None)
@@ -58,7 +60,7 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
         watched._record.runs.append(run)
         if outermost:
             watched._record.spans.append(run)
-        if is_control(tool) and "call_id" in args:  # `cancel_call` goes past the session.
+        if execute is _CANCEL_CALL:  # It goes past the session.
             record = watched._record
             log.requests.append(
                 Request("cancel", record.opening, log.now(), args["call_id"], record)
@@ -71,6 +73,7 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
 
     def on_thread(args: Any, ctx: Any) -> Any:
         run, watched = begin(args, ctx)
+        run.on_thread = True
         try:
             time.sleep(0)  # Threads that are sent off together overlap, however quick they are.
             output = execute(args, watched)
@@ -90,13 +93,7 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
 
     is_async = any(map(inspect.iscoroutinefunction, (execute, type(execute).__call__)))
     body = on_loop if is_async else on_thread
-    vars(body)["manages_calls"] = is_control(tool)
     return tool.replace(execute=body, needs_approval=needs_approval, run_in=None, max_memory=None)
-
-
-def is_control(tool: AnyTool) -> bool:
-    """Whether it is one of `control_tools`, which take no runtime-wide slot."""
-    return getattr(tool.execute, "manages_calls", False)
 
 
 def watch_middleware(layer: Middleware, log: Log, outermost: bool) -> Middleware:
@@ -119,7 +116,9 @@ def note_arguments(record: CallRecord, args: Any) -> None:
 def _begin(args: Any, ctx: WatchedContext) -> Run:
     real = ctx._ctx
     place = real.session_id, real.tenant
-    return Run(real.name, real.call_id, *place, args, ctx._log.now(), userdata=real.userdata)
+    run = Run(real.name, real.call_id, *place, args, ctx._log.now())
+    run.idempotency_key, run.userdata = real.idempotency_key, real.userdata
+    return run
 
 
 def _end(run: Run, ctx: WatchedContext, output: Any, error: BaseException | None) -> Any:

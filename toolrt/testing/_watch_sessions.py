@@ -21,9 +21,17 @@ from toolrt import (
     ToolResult,
     portable_name,
 )
-from toolrt.testing._records import NEVER, CallRecord, Delivery, Log, Opening, Receipt, Request
+from toolrt.testing._records import (
+    NEVER,
+    CallRecord,
+    Delivery,
+    Log,
+    Opening,
+    Receipt,
+    Request,
+    Sent,
+)
 from toolrt.testing._scenario import AnyTool
-from toolrt.testing._sent import Sent
 from toolrt.testing._watch_bodies import note_arguments, running
 
 _sending: ContextVar[tuple[list[Delivery], WatchedSession]] = ContextVar("sending")
@@ -86,7 +94,10 @@ class WatchedSession:
         request.done = self._log.now()
 
     def take_updates(self, *args: Any, **kwargs: Any) -> list[ToolResult]:
-        return [self.receive(r, "updates") for r in self._session.take_updates(*args, **kwargs)]
+        request = ask(self._log, "take", self.opening, args or kwargs)
+        updates = [self.receive(r, "updates") for r in self._session.take_updates(*args, **kwargs)]
+        request.done = self._log.now()
+        return updates
 
     async def updates(self) -> AsyncIterator[list[ToolResult]]:
         async for batch in self._session.updates():
@@ -192,13 +203,21 @@ class Arrivals:
             note_arguments(record, event.arguments)
 
     def _starting(self, event: CallStarted) -> CallRecord | None:
-        conversation = event.tenant, event.session_id
-        going = [call for call in self._going if call.opening.conversation == conversation]
-        fitting = [call for call in going if call.id == event.call_id and call.started is NEVER]
+        fitting = [
+            call
+            for call in self._going
+            if call.id == event.call_id
+            and call.started is NEVER
+            and call.opening.conversation[:2] == (event.tenant, event.session_id)
+        ]
         if len(fitting) > 1:  # Only their arguments tell apart the calls under one id.
-            shown = zip(going, self._going[going[0]].in_flight(), strict=False)
-            fitting = [call for call, view in shown if view.arguments is event.arguments] or fitting
+            fitting = [call for call in fitting if self._has(call, event.arguments)] or fitting
         return fitting[0] if fitting else None
+
+    def _has(self, call: CallRecord, arguments: Any) -> bool:
+        going = [c for c in self._going if c.opening.conversation == call.opening.conversation]
+        shown = zip(going, self._going[call].in_flight(), strict=False)
+        return any(other is call and view.arguments is arguments for other, view in shown)
 
     def _is_redelivery(self, delivery: Delivery) -> bool:
         repeats = any(redelivers(delivery, call) for call in self._going)

@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
-from toolrt.testing import _steps as steps
-from toolrt.testing._scenario import AnyTool
-from toolrt.testing._steps import Call, Step
+from toolrt.testing import _scenario as steps
+from toolrt.testing._scenario import AnyTool, Call, Step
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Judges a simulation's log against the seven promises.
+"""Judges a simulation's log against the promises.
 
 The checks restate the rules from the documentation, and share no code with the runtime. Where the
 log leaves two readings, such as a thread that has returned unknown to the loop, both are allowed.
@@ -6,7 +6,7 @@ log leaves two readings, such as a thread that has returned unknown to the loop,
 
 from collections.abc import Iterator
 
-from toolrt.testing._promises import answers, arguments, duplicates, limits, stops, truth
+from toolrt.testing._promises import answers, arguments, limits, repeats, stops, truth
 from toolrt.testing._promises.facts import Facts, Fault
 from toolrt.testing._records import Log
 
@@ -18,5 +18,5 @@ def broken_promises(log: Log) -> Iterator[Fault]:
             yield 1, f"{call} has {len(call.finals)} final results."
         return
     facts = Facts(log)
-    for part in (answers, truth, stops, duplicates, limits, arguments):
+    for part in (answers, truth, stops, repeats, limits, arguments):
         yield from part.check(facts)

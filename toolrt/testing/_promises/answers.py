@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from toolrt.testing._promises.facts import SLACK, Facts, Fault, abandoned
-from toolrt.testing._records import NEVER, Receipt
+from toolrt.testing._records import NEVER, CallRecord, Delivery, Moment
 from toolrt.testing._watch_sessions import redelivers
 
 
@@ -12,6 +12,7 @@ def check(facts: Facts) -> Iterator[Fault]:
     yield from _endings(facts)
     yield from _deliveries(facts)
     yield from _receipts(facts)
+    yield from _inbox(facts)
     yield from _closes(facts)
 
 
@@ -29,7 +30,7 @@ def _endings(facts: Facts) -> Iterator[Fault]:
         opening = call.opening
         for run in call.runs:
             place = run.tenant, run.session_id
-            if place != opening.conversation or run.userdata is not opening.userdata:
+            if place != opening.conversation[:2] or run.userdata is not opening.userdata:
                 yield 6, f"{call} ran with another session's context."
     for call in log.lingering:
         if not call.cancellable or call.committed is not NEVER or call.ended is NEVER:
@@ -64,22 +65,19 @@ def _deliveries(facts: Facts) -> Iterator[Fault]:
 
 
 def _receipts(facts: Facts) -> Iterator[Fault]:
-    log = facts.log
-    first: dict[int, Receipt] = {}
+    log, first = facts.log, facts.received
     for receipt in log.receipts:
-        if (
-            first.setdefault(id(receipt.result), receipt) is not receipt
-            and receipt.via == "updates"
-        ):
+        if first[id(receipt.result)] is not receipt and receipt.via == "updates":
             yield 1, f"take_updates() gave {receipt.result}, which had been received already."
     for call in log.calls:
         if (got := first.get(id(call.finals[0]))) is None:
-            yield 2, f"Nobody received the final result of {call}."
+            if not (abandoned(call) and facts.corrections(call)):  # Which supersede it.
+                yield 2, f"Nobody received the final result of {call}."
         elif got.opening.conversation != call.opening.conversation:
             yield 6, f"The result of {call} went to another conversation."
 
     calls = Counter((call.opening.conversation, call.id) for call in log.calls)
-    replies: Counter[tuple[tuple[str | None, str | None], str]] = Counter()
+    replies: Counter[tuple[object, str]] = Counter()
     for result, opening, _, via in first.values():
         key = opening.conversation, result.call_id
         replies[key] += result.first
@@ -91,14 +89,52 @@ def _receipts(facts: Facts) -> Iterator[Fault]:
             yield number, f"{key[1]!r} has {replies[key]} replies for {calls[key]} calls."
 
 
+def _inbox(facts: Facts) -> Iterator[Fault]:
+    """A result that nobody is waiting for goes to whichever session next takes the updates."""
+    for call in facts.log.calls:
+        got = facts.received.get(id(call.finals[0]))
+        if got is not None and got.via != "updates":
+            continue
+        for take in facts.requests["take"]:
+            assert take.opening is not None
+            if (
+                take.opening.conversation == call.opening.conversation
+                and call.finished < take.at
+                and (take.done < got.at if got else not abandoned(call))
+                and not take.detail
+                and not any(_is_reading(each, call, take.at) for each in facts.callers(call))
+            ):
+                yield 8, f"take_updates() left out the result of {call}."
+                break
+
+
+def _is_reading(delivery: Delivery, call: CallRecord, at: Moment) -> bool:
+    if delivery.via == "submit":  # A wait on its handle ends in the instant that the call does.
+        return at.time == call.finished.time
+    return delivery.at < at < min(delivery.answered, delivery.gave_up)
+
+
 def _closes(facts: Facts) -> Iterator[Fault]:
     for call in facts.admitted:
-        last_chance = facts.forced_at(call) + facts.grace
-        if abandoned(call) and call.finished.time < last_chance - SLACK:
+        if abandoned(call) and call.finished.time < facts.forced_at(call) + facts.grace - SLACK:
             yield 4, f"{call} was given a final result while its body was still running."
-        if call.finished.time > last_chance + SLACK:
+        if call.finished.time > facts.forced_at(call, surely=True) + facts.grace + SLACK:
             yield 7, f"{call} held up a close past its timeout and the grace."
-        for request in facts.log.requests:
-            covers = request.kind == "close" and request.opening in (None, call.opening)
-            if covers and request.caller is None and request.done < call.finished:
-                yield 7, f"A close returned while {call} was in flight."
+        for close in facts.closes(call):
+            if close.caller is None and close.done < call.finished:
+                left = close.opening and facts.detached(call, close.opening, close.done)
+                if close.opening is None or left is False:
+                    yield 7, f"A close returned while {call} was in flight."
+    for close in facts.requests["close"]:
+        if close.opening and close.opening.options.get("detach") and not facts.log.has_listeners:
+            calls = [call for call in facts.admitted if call.opening is close.opening]
+            due = max([close.at.time, *(_awaited_until(facts, call) for call in calls)])
+            if due + SLACK < close.done.time < NEVER.time and close.caller is None:
+                yield 8, f"A close waited past {due:g} s for calls that it should have detached."
+
+
+def _awaited_until(facts: Facts, call: CallRecord) -> float:
+    """The latest time at which its session's close may be waiting for it."""
+    at = call.backgrounded
+    is_left = at is not NEVER and facts.detached(call, call.opening, Moment(at.order + 1, at.time))
+    return min(at, call.finished).time if is_left else call.finished.time

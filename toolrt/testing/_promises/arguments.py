@@ -8,9 +8,8 @@ from typing import Any
 import jsonschema_rs
 
 from toolrt.testing._promises.facts import Facts, Fault
-from toolrt.testing._records import UNSEEN, CallRecord
+from toolrt.testing._records import UNSEEN, CallRecord, alike
 from toolrt.testing._scenario import AnyTool
-from toolrt.testing._sent import alike
 
 # The keywords that pydantic and JSON Schema read alike. They differ on patterns and formats.
 _PLAIN = {

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import inspect
+import math
+from asyncio import CancelledError
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from toolrt import Runtime, Status
-from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Delivery, Log, Moment
-from toolrt.testing._scenario import AnyTool
-from toolrt.testing._sent import alike
+from toolrt import Runtime, Status, ToolResult
+from toolrt.testing._records import (
+    NEVER,
+    UNSEEN,
+    CallRecord,
+    Delivery,
+    Log,
+    Moment,
+    Opening,
+    Receipt,
+    Request,
+    alike,
+)
 from toolrt.testing._watch_sessions import redelivers
 
 Fault: TypeAlias = tuple[int, str]  # The promise's number, and how it was broken.
@@ -26,6 +38,12 @@ class Facts:
         self.log = log
         self.options: dict[str, Any] = _DEFAULTS | dict(log.options)
         self.grace: float = self.options["cancel_grace"]
+        self.requests: dict[str, list[Request]] = defaultdict(list)  # By kind.
+        for request in log.requests:
+            self.requests[request.kind].append(request)
+        self.received: dict[int, Receipt] = {}  # The first receipt of each result, by its `id`.
+        for receipt in log.receipts:
+            self.received.setdefault(id(receipt.result), receipt)
         # The calls that were ever in flight, each with its tool.
         self.admitted = {call: call.tool for call in log.calls if call.tool and _admitted(call)}
         # For each redelivery, the calls that it may have joined.
@@ -38,23 +56,69 @@ class Facts:
             if in_flight and call is not delivery.call and redelivers(delivery, call) is not False:
                 yield call
 
+    def callers(self, call: CallRecord) -> dict[Delivery, bool]:
+        """Those that made or redelivered it. False for one that may have joined another call."""
+        joiners = {d: len(calls) == 1 for d, calls in self.originals.items() if call in calls}
+        return {call.delivery: True, **joiners}
+
+    def corrections(self, call: CallRecord) -> list[ToolResult]:
+        """The updates that may have said, after its `unknown`, how an abandoned call ended."""
+        finals = {id(other.finals[0]) for other in self.log.calls}
+        return [
+            result
+            for result, opening, at, _ in self.received.values()
+            if result.final
+            and id(result) not in finals
+            and (opening.conversation, result.call_id) == (call.opening.conversation, call.id)
+            and call.ended < at
+        ]
+
     def deadline(self, call: CallRecord) -> float:
         """When its timeout runs out."""
         timeout = (call.tool and call.tool.timeout) or self.options["timeout"]
         return call.started.time + timeout if timeout else NEVER.time
 
-    def forced_at(self, call: CallRecord) -> float:
-        """When the first close that covers it runs out of patience."""
-        return min(
-            (
-                request.at.time + request.detail
-                for request in self.log.requests
-                if request.kind == "close"
-                and request.detail is not None
-                and request.opening in (None, call.opening)
-            ),
-            default=NEVER.time,
-        )
+    def wait_limit(self, call: CallRecord) -> float:
+        """When its `max_wait` runs out."""
+        seconds = (call.tool and call.tool.max_wait) or self.options["max_wait"]
+        return call.arrived.time + seconds if seconds else NEVER.time
+
+    def closes(self, call: CallRecord) -> list[Request]:
+        """The closes of its session and of its runtime."""
+        return [r for r in self.requests["close"] if r.opening in (None, call.opening)]
+
+    def forced_at(self, call: CallRecord, surely: bool = False) -> float:
+        """When the first close that may cover it, or surely does, runs out of patience."""
+        earliest = NEVER.time
+        for close in self.closes(call):
+            if close.detail is not None:
+                due = close.at.time + close.detail
+                at = Moment(math.inf, due + SLACK) if surely else Moment(0, due - SLACK)
+                left = close.opening is not None and self.detached(call, call.opening, at)
+                if left is False or (left is None and not surely):
+                    earliest = min(earliest, due)
+        return earliest
+
+    def detached(self, call: CallRecord, opening: Opening, at: Moment) -> bool | None:
+        """Whether a close of this session leaves the call to go on. None if one could argue."""
+        if not opening.options.get("detach"):
+            return False
+        answer: bool | None = False
+        for each in call, *ancestors(call):
+            if each.backgrounded[::-1] < at[::-1]:
+                # Its reply may have been `timed_out`, and an ancestor that has ended is none.
+                replied_running = each.backgrounded.time < self.deadline(each) - SLACK
+                line = [call, *ancestors(call)]
+                alive = all(call.finished < up.ended for up in line[1 : line.index(each) + 1])
+                if replied_running and alive:
+                    return True
+                answer = None
+        return answer
+
+
+def ancestors(call: CallRecord) -> Iterator[CallRecord]:
+    while call.parent is not None:
+        yield (call := call.parent)
 
 
 def status(call: CallRecord) -> Status:
@@ -62,6 +126,13 @@ def status(call: CallRecord) -> Status:
 
 
 def abandoned(call: CallRecord) -> bool:
+    """Whether it was given its final result before the runtime had seen its body end."""
+    if call.spans and call.spans[-1].on_thread and call.ended.time == call.finished.time:
+        is_lost = (
+            status(call) in (Status.UNKNOWN, Status.CANCELLED) and not call.finals[0].exception
+        )
+        if is_lost and not isinstance(call.spans[-1].exception, CancelledError):
+            return True  # The thread had ended, but the loop had not heard.
     return call.ended > call.finished
 
 
@@ -78,12 +149,11 @@ def surely_holds(call: CallRecord, at: Moment) -> bool:
     return call.arrived < at < call.ended and not withdrawn
 
 
-def in_reach(one: CallRecord, other: CallRecord, tool: AnyTool) -> bool:
-    """Whether the tool lets the two calls' sessions affect each other."""
-    here, there = one.opening.conversation, other.opening.conversation
-    if tool.duplicate_within == "tenant" and here[0] is not None:
-        return here[0] == there[0]
-    return here == there or tool.duplicate_within == "global"
+def in_reach(one: CallRecord, other: CallRecord, within: str) -> bool:
+    """Whether the two calls' sessions share what is shared `within`."""
+    if within == "tenant":
+        return one.opening.party == other.opening.party
+    return within == "global" or one.opening.conversation == other.opening.conversation
 
 
 def same_key(one: CallRecord, other: CallRecord, key: Any) -> bool | None:
@@ -104,13 +174,22 @@ def duplicates(one: CallRecord, other: CallRecord) -> bool | None:
     tool = one.tool
     if tool is None or tool is not other.tool or one is other or tool.on_duplicate == "allow":
         return False
-    return in_reach(one, other, tool) and same_key(one, other, tool.duplicate_key)
+    return in_reach(one, other, tool.duplicate_within) and same_key(one, other, tool.duplicate_key)
+
+
+def equal(one: CallRecord, other: CallRecord) -> bool | None:
+    """Whether what became of one call counts for the other, as under `remember`."""
+    tool = one.tool
+    if tool is None or tool is not other.tool or one is other:
+        return False
+    return (
+        one.opening.conversation[0] == other.opening.conversation[0]
+        and in_reach(one, other, tool.duplicate_within)
+        and same_key(one, other, "args" if tool.duplicate_key == "name" else tool.duplicate_key)
+    )
 
 
 def _admitted(call: CallRecord) -> bool:
-    final = call.finals[0]
-    # An answer from memory may be immediate, or follow a wait. Nothing comes between the former
-    # and its arrival.
+    # Nothing comes between a call's arrival and an immediate answer.
     waited = call.finished.order > call.arrived.order + 1
-    began = call.started is not NEVER or bool(call.spans)
-    return began or final.status in STOPPED or (final.reused_from is not None and waited)
+    return waited or call.started is not NEVER or bool(call.spans) or status(call) in STOPPED

@@ -24,9 +24,11 @@ def check(facts: Facts) -> Iterator[Fault]:
         for cause in causes:
             if cause.sure and cause.at < call.ended and _ignored(call, cause.at):
                 yield 4 if cause.status is Status.REPLACED else 3, f"{call} ignored {cause.what}."
+        if min(call.started, call.finished).time > facts.wait_limit(call) + SLACK:
+            yield 7, f"{call} waited past its max_wait."
         yield from _cleanup(facts, call, causes)
-    for request in facts.log.requests:
-        if request.kind == "cancel" and request.done is not NEVER:
+    for request in facts.requests["cancel"]:
+        if request.done is not NEVER:
             yield from _cancel(facts, request)
 
 
@@ -47,21 +49,29 @@ def _causes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
                 call.ended if reason is Status.CANCELLED else min(call.ended, call.committing)
             )
             sure = call.started.time < time + SLACK < open_until.time
+            sure &= reason is Status.TIMED_OUT or time == facts.forced_at(call, surely=True)
             yield Cause(reason, Moment(call.started.order + 0.5, time), sure, what)
+    if call.started is NEVER and facts.wait_limit(call) <= call.finished.time + SLACK:
+        yield Cause(Status.TIMED_OUT, call.finished, False, "its max_wait")
 
 
 def _wishes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
     """All that would stop the call if it were CANCELLABLE and had not committed."""
-    joiners = {d: len(calls) == 1 for d, calls in facts.originals.items() if call in calls}
-    callers = {call.delivery: True, **joiners}  # False for one that may have joined another call.
+    callers = facts.callers(call)
     for request in facts.log.requests:
         at, asker = request.at, request.opening
         if request.kind == "close":  # It counts once every session that wants the call has closed.
             parties = [(d.opening, sure) for d, sure in callers.items() if d.at < at]
-            staying = [sure for opening, sure in parties if at < opening.closing]
+            staying = [
+                sure and stays
+                for opening, sure in parties
+                if asker is not None
+                and (stays := at < opening.closing or facts.detached(call, opening, at))
+                is not False
+            ]
             if any(asker in (None, opening) for opening, _ in parties) and not any(staying):
                 last = any(sure and opening.closing == at for opening, sure in parties)
-                yield Cause(Status.CANCELLED, at, last and not staying, "a close")
+                yield Cause(Status.CANCELLED, at, (last or not asker) and not staying, "a close")
         elif asker is not None and asker.conversation == call.opening.conversation:
             sure = at < asker.closing  # Or its conversation may have gone on without it.
             if request.kind == "cancel" and request.detail == call.id:

@@ -3,95 +3,99 @@
 from asyncio import CancelledError
 from collections.abc import Iterator
 
-from toolrt import Messages, Status
-from toolrt.testing._promises.facts import (
-    SLACK,
-    STOPPED,
-    Facts,
-    Fault,
-    abandoned,
-    in_reach,
-    same_key,
-)
+from toolrt import Messages, OutcomeUnknown, Status, ToolResult
+from toolrt.testing._promises.facts import SLACK, STOPPED, Facts, Fault, abandoned
 from toolrt.testing._records import NEVER, CallRecord
-from toolrt.testing._scenario import AnyTool
 
-_NEVER_STARTED = str(Messages.cancelled_waiting), str(Messages.replaced_waiting)
+_NEVER_STARTED = Messages.cancelled_waiting, Messages.replaced_waiting, Messages.waited_too_long
 
 
 def check(facts: Facts) -> Iterator[Fault]:
     for call in facts.log.calls:
-        if (lie := _lie(facts, call)) is not None:
-            yield 2, f"{call} is {call.finals[0].status}, but {lie}."
-        if call.tool is not None and (call.tool.remember or call.finals[0].reused_from):
-            yield from _memory(facts, call, call.tool)
+        final = call.finals[0]
+        if not call.spans:
+            ran = final.status is Status.OK and final.reused_from is None
+            lie = "it never ran" if ran or final.status is Status.RUNNING else None
+        elif final.status in STOPPED and final.content in (
+            str(text).format(name=call.name) for text in _NEVER_STARTED
+        ):
+            lie = "it says that it never started, and it did"
+        elif final.status is Status.OK and _worked(call) and _forced(facts, call):
+            lie = None  # A close cut its middleware short.
+        elif abandoned(call):
+            lie = _correction(facts, call) if _is_lost(call, final) else "its body had not ended"
+        else:
+            lie = _lie(facts, call, final)
+        if lie is not None:
+            yield 2, f"{call} is {final.status}, but {lie}."
 
 
-def _lie(facts: Facts, call: CallRecord) -> str | None:
-    final = call.finals[0]
-    if not call.spans:
-        ran = final.status is Status.OK and final.reused_from is None
-        return "it never ran" if ran or final.status is Status.RUNNING else None
-    span = call.spans[0]
-    if final.status in STOPPED and final.content in (
-        t.format(name=call.name) for t in _NEVER_STARTED
+def _correction(facts: Facts, call: CallRecord) -> str | None:
+    """When an abandoned body ends after all, the truth follows its `unknown`."""
+    final, span = call.finals[0], call.spans[0]
+    if final.status is not Status.UNKNOWN or span.ended is NEVER:
+        return None
+    if span.on_thread and any(
+        close.opening is None and close.done.time <= span.ended.time + SLACK
+        for close in facts.requests["close"]
     ):
-        return "it says that it never started, and it did"
-    worked = bool(call.runs) and call.runs[-1].returned and call.runs[-1].ended < call.finished
-    if worked and final.status is Status.OK and facts.forced_at(call) <= call.finished.time + SLACK:
-        return None  # A close cut its middleware short.
-    if abandoned(call):
-        return None if final.status is Status.CANCELLED else "its body had not ended"
-    if span.exception is None:
-        if final.status is not Status.OK or final.reused_from is not None:
+        return None  # A closed runtime hears no more of its threads.
+    told = [*facts.corrections(call), final]
+    if any(_lie(facts, call, result) is None for result in told):
+        return None
+    return f"the truth did not follow: {_lie(facts, call, told[0])}"
+
+
+def _lie(facts: Facts, call: CallRecord, result: ToolResult) -> str | None:
+    """Compare a result with how the body ended."""
+    span, error = call.spans[0], call.spans[0].exception
+    if error is None:
+        if result.status is not Status.OK or result.reused_from is not None:
             return "its body returned"
-        return None if final.output is span.output else "its body returned something else"
-    if not (span.cancel_requested and _only_cancels(span.exception)):
-        # A thread cannot know of a stop that is asked for as it ends.
-        late = final.status in STOPPED and _only_cancels(span.exception) and not span.interrupted
-        reported = final.exception
-        if isinstance(span.exception, StopIteration):  # Python wraps one that leaves a coroutine.
+        return None if result.output is span.output else "its body returned something else"
+    if result.status is Status.OK and _worked(call) and _forced(facts, call):
+        return None
+    errors = _leaves(error)
+    only_cancels = all(isinstance(each, CancelledError) for each in errors)
+    # A thread cannot know of a stop that is asked for as it ends.
+    late = result.status is not Status.ERROR and not span.interrupted
+    if not (only_cancels and (span.cancel_requested or late)):
+        reported = result.exception
+        if isinstance(error, StopIteration):  # Python wraps one that leaves a coroutine.
             reported = reported and reported.__cause__
-        told = final.status is Status.ERROR and reported is span.exception
-        return None if told or late else f"its body raised {span.exception!r}"
-    if final.status not in STOPPED:
+        unsure = any(isinstance(each, OutcomeUnknown) for each in errors) and not _read_only(call)
+        told = result.status is (Status.UNKNOWN if unsure else Status.ERROR) and reported is error
+        return None if told else f"its body raised {error!r}"
+    if not call.cancellable or call.committed is not NEVER:
+        if not _is_lost(call, result) and _forced(facts, call):
+            return "a close cut it short, and it may have taken effect"
+    elif result.status is Status.UNKNOWN and len(call.runs) < 2 and not _worked(call):
+        return "it was CANCELLABLE, and was stopped"
+    if result.status not in STOPPED and not (_is_lost(call, result) and _forced(facts, call)):
         return "its body was stopped"
     # A retry that a cancel prevents is another matter, and is not interrupted.
-    return "its body had returned" if worked and span.interrupted else None
+    return "its body had returned" if _worked(call) and span.interrupted else None
 
 
-def _only_cancels(error: BaseException) -> bool:
+def _is_lost(call: CallRecord, result: ToolResult) -> bool:
+    """Whether it is the result for a body whose end nobody saw."""
+    return result.status is (Status.CANCELLED if _read_only(call) else Status.UNKNOWN)
+
+
+def _read_only(call: CallRecord) -> bool:
+    return call.tool is not None and call.tool.read_only
+
+
+def _worked(call: CallRecord) -> bool:
+    """Whether the body itself had returned, whatever its middleware did next."""
+    return bool(call.runs) and call.runs[-1].returned and call.runs[-1].ended < call.finished
+
+
+def _forced(facts: Facts, call: CallRecord) -> bool:
+    return facts.forced_at(call) <= call.finished.time + SLACK
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
-        return all(map(_only_cancels, error.exceptions))
-    return isinstance(error, CancelledError)
-
-
-def _memory(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
-    final = call.finals[0]
-    key = "args" if tool.duplicate_key == "name" else tool.duplicate_key
-    sources = {
-        other: same_key(call, other, key)
-        for other in facts.admitted
-        if other.tool is tool
-        and other.spans
-        and (other.spans[0].returned or any(run.returned for run in other.runs))
-        and other.ended < call.finished
-        and other.opening.conversation[0] == call.opening.conversation[0]
-        and in_reach(call, other, tool)
-    }
-    if final.reused_from is not None and not any(
-        same is not False
-        and other.id == final.reused_from
-        and any(final.output is each.output for each in (other.spans[0], other.finals[0]))
-        and call.finished.time <= other.ended.time + tool.remember + SLACK
-        for other, same in sources.items()
-    ):
-        yield 6, f"{call} reuses {final.reused_from!r}, which is stale or is not its own repeat."
-    capped = "max_remembered" in facts.log.options or "max_remembered_size" in facts.log.options
-    if call.started is NEVER or capped:
-        return
-    for other, same in sources.items():
-        known = other.ended < other.finished < call.arrived or other.ended.time < call.started.time
-        fresh = call.started.time < other.ended.time + tool.remember - SLACK
-        if same and known and fresh and other.spans[0].returned:
-            yield 4, f"{call} ran, although the result of {other} was remembered."
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]
