@@ -18,7 +18,6 @@ from toolrt._results.result import ToolResult
 from toolrt._run import shortcuts
 from toolrt._run.context import CallContext, Controls
 from toolrt._run.scope import OneShotScope
-from toolrt._run.threads import Threads
 from toolrt._settings import Middleware, Settings
 
 KILL_SECONDS = 1  # Past `cancel_grace`, how long a reply or a close waits for a killed process.
@@ -210,10 +209,13 @@ class Runner:
             self._off_loop.pop(call, None)
 
     def _new_executor(self, run_in: str | None) -> Executor:
+        # Each is imported on first use: one loads anyio's backend, and the other needs POSIX.
         if run_in is None:
+            from toolrt._run.threads import Threads
+
             self._executors[run_in] = Threads()
         else:
-            from toolrt._run.processes import Processes  # It cannot be imported on Windows.
+            from toolrt._run.processes import Processes
 
             self._executors[run_in] = Processes(self._grace, self._timeout_paused)
         return self._executors[run_in]

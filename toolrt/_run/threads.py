@@ -12,13 +12,14 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context, copy_context
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
+from anyio._backends._asyncio import _task_states
 from anyio._core._eventloop import set_current_async_library, threadlocals
 
 from toolrt._errors import OutcomeUnknown
@@ -28,12 +29,13 @@ if TYPE_CHECKING:
     from toolrt._define.tool import Tool
 
 _Queue: TypeAlias = "SimpleQueue[Callable[[], None] | None]"  # None retires one thread.
+_NO_SHIELD = nullcontext()
 
 
 class _Job:
     __slots__ = ("ctx", "outcome", "thread", "waiter")
 
-    def __init__(self, ctx: object, waiter: asyncio.Future[None]) -> None:
+    def __init__(self, ctx: Any, waiter: asyncio.Future[None]) -> None:
         self.ctx = ctx
         self.waiter = waiter
         # Written on the thread.
@@ -81,14 +83,15 @@ class Threads:
         Raises:
             OutcomeUnknown: `abandon` was called before the body had ended.
         """
-        await self._token.backend_class.checkpoint_if_cancelled()
         job = _Job(ctx, self._loop.create_future())
-        with self._scope_class(shield=True) as shield:
-            scope = shield._parent_scope  # type: ignore[attr-defined]
-            body = partial(_call, tool, args, ctx)
+        scope = _current_scope()
+        if scope is not None:
+            await self._token.backend_class.checkpoint_if_cancelled()
+        # A cancelled scope would wake the task at every turn of the loop. Most tasks are in none.
+        with _NO_SHIELD if scope is None else self._scope_class(shield=True):
             self._jobs.add(job)
             try:
-                self._send(partial(copy_context().run, self._work, job, body, scope))
+                self._send(partial(copy_context().run, self._work, job, tool, args, scope))
                 while job in self._jobs:
                     try:
                         await job.waiter
@@ -159,14 +162,15 @@ class Threads:
             self._timer.cancel()
         self._queue, self._threads, self._peak, self._timer = SimpleQueue(), 0, 0, None
 
-    def _work(self, job: _Job, body: Callable[[], Any], scope: anyio.CancelScope | None) -> None:
+    def _work(self, job: _Job, tool: Tool, args: Any, scope: anyio.CancelScope | None) -> None:
         """Run one body, on a thread."""
         job.thread = threading.get_ident()
         threadlocals.current_token = self._token
         threadlocals.current_cancel_scope = scope
         try:
             set_current_async_library(None)  # So that the body can start a loop of its own.
-            job.outcome = body(), None
+            output = tool._plan.invoke(args, job.ctx)
+            job.outcome = drain(output, lambda: job.ctx.cancel_requested), None
         except BaseException as error:
             job.outcome = None, error
         del threadlocals.current_token, threadlocals.current_cancel_scope
@@ -187,8 +191,9 @@ class Threads:
             job.waiter.set_result(None)
 
 
-def _call(tool: Tool, args: Any, ctx: Any) -> Any:
-    return drain(tool._plan.invoke(args, ctx), lambda: ctx.cancel_requested)
+def _current_scope() -> anyio.CancelScope | None:
+    state = _task_states.get(asyncio.current_task())  # type: ignore[arg-type]
+    return None if state is None else state.cancel_scope
 
 
 def _serve(queue: _Queue) -> None:
@@ -199,14 +204,15 @@ def _serve(queue: _Queue) -> None:
 
 @cache
 def _check_anyio() -> None:
-    """Fail loudly if anyio no longer reads the private names that `Threads._work` sets."""
-    threadlocals.current_token = anyio.lowlevel.current_token()
-    threadlocals.current_cancel_scope = scope = anyio.CancelScope()
-    scope.cancel()
-    try:
-        anyio.from_thread.check_cancelled()
-    except asyncio.CancelledError:
-        return
-    finally:
-        del threadlocals.current_token, threadlocals.current_cancel_scope
+    """Fail loudly if the private names of anyio that this module uses no longer work."""
+    with anyio.CancelScope() as scope:
+        threadlocals.current_token = anyio.lowlevel.current_token()
+        threadlocals.current_cancel_scope = _current_scope()
+        scope.cancel()
+        try:
+            anyio.from_thread.check_cancelled()
+        except asyncio.CancelledError:
+            return
+        finally:
+            del threadlocals.current_token, threadlocals.current_cancel_scope
     raise RuntimeError("toolrt cannot run threads with this version of anyio. Upgrade toolrt.")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import faulthandler
+import io
 import os
 import pickle
 import resource
@@ -16,7 +17,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import cached_property, partial
 from pathlib import Path
@@ -51,7 +52,7 @@ class Worker:
         self._task: asyncio.Task[Any] | None = None
         self._bodies: list[Callable[[Any, Any], Any]] = []
         self._connection = connection
-        self._input = connection.makefile("rb")
+        self._input = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False))
         self._lock = threading.RLock()  # The body's threads may use `ctx` too.
         self._stacks = stacks
 
@@ -82,7 +83,9 @@ class Worker:
     def _call(self, number: int, args: bytes, max_memory: int | None) -> Any:
         self._ctx = WorkerContext(self)
         body = partial(self._bodies[number], pickle.loads(args), self._ctx)
-        with nullcontext() if max_memory is None else _memory_limit(max_memory):
+        if max_memory is None:
+            return copy_context().run(self._run, body)
+        with _memory_limit(max_memory):
             return copy_context().run(self._run, body)
 
     def _run(self, body: Callable[[], Any]) -> Any:
