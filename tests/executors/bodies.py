@@ -119,6 +119,20 @@ def read(name: str, ctx: RunContext):
     return getattr(ctx, name)
 
 
+@process_tool
+def chore(steps: list[str], ctx: RunContext):
+    for count, step in enumerate(steps):
+        if step == "fail":
+            raise ToolError(f"did {steps[:count]}")
+        if step == "progress":
+            ctx.progress("step")
+        if step == "commit":
+            ctx.commit()
+        if step == "sleep":
+            time.sleep(0.002)
+    return f"did {steps}"
+
+
 _kept = []
 
 

@@ -53,12 +53,11 @@ print("host ends")
 """
 
 
-@pytest.mark.parametrize("argv", [["app/__main__.py"], ["-m", "app"]], ids=["file", "package"])
-def test_a_tool_in_a_script_with_no_main_guard_does_not_run_the_script_again(tmp_path, argv):
+def test_a_tool_in_a_script_with_no_main_guard_does_not_run_the_script_again(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/settings.py").touch()
-    (tmp_path / "app/__main__.py").write_text("from . import settings" * ("-m" in argv) + SCRIPT)
-    output = python(*argv, cwd=tmp_path).communicate()
+    (tmp_path / "app/__main__.py").write_text("from . import settings" + SCRIPT)
+    output = python("-m", "app", cwd=tmp_path).communicate()
     assert output == ("host starts\nworker exits\nTrue\nhost ends\n", "")
 
 

@@ -27,6 +27,9 @@ from toolrt._run.tree import Tree
 _START_SECONDS = 60  # For a worker to start and import a body.
 _IDLE_SECONDS = 300  # After which a worker that has not been needed exits.
 _STACK_SECONDS = 0.05
+# If a body's last call took less than this, the loop stands still for the next, for a millisecond
+# at most. Going to sleep and waking the call's task would cost a third more. 0 switches that off.
+QUICK_SECONDS = 0.0003
 _READ_BYTES = 1 << 16
 _BOOTSTRAP = """\
 import sys
@@ -69,7 +72,7 @@ class Processes:
             if (number := worker.loaded.get(tool._plan.address)) is None:
                 with self._starting():
                     number = await worker.load(tool)
-            return await worker.call(("call", number, packed, tool.max_memory), ctx, self._grace)
+            return await worker.call(number, packed, tool.max_memory, ctx, self._grace)
         except MemoryError as error:
             worker.is_sound = False
             if tool.max_memory is None:
@@ -169,10 +172,13 @@ class _Worker:
         self._buffer = bytearray()
         self._waiter: asyncio.Future[None] | None = None
         self._is_reading = False
+        self._was_quick: dict[int, bool] = {}  # By the number of the body.
+        self._poll = select.poll()
         with ExitStack() as ours, ExitStack() as theirs:
             self._socket, channel = socket.socketpair()
             ours.enter_context(self._socket).setblocking(False)
             theirs.enter_context(channel)
+            self._poll.register(self._socket, select.POLLIN)
             self._stacks, stacks = socket.socketpair()
             ours.enter_context(self._stacks).setblocking(False)
             theirs.enter_context(stacks).setblocking(False)
@@ -207,10 +213,15 @@ class _Worker:
         number = self.loaded[tool._plan.address] = wire.unpack_output(payload)
         return number  # type: ignore[no-any-return]
 
-    async def call(self, request: tuple[Any, ...], ctx: Any, grace: float) -> Any:
+    async def call(
+        self, number: int, args: bytes, max_memory: int | None, ctx: Any, grace: float
+    ) -> Any:
         self.is_sound = False
+        began = time.perf_counter()
         try:
-            await self._send(wire.frame(*request))
+            await self._send(wire.frame("call", number, args, max_memory))
+            if self._was_quick.get(number) and self._poll.poll(1):
+                self._read()
             kind, payload = await self._serve(ctx, is_stopping=False)
         except asyncio.CancelledError as cancel:
             kind, payload = await self._stop(ctx, grace, cancel)
@@ -220,6 +231,7 @@ class _Worker:
                     raise  # Middleware that cancelled the body knows only its own exception.
         else:
             self.is_sound = True
+            self._was_quick[number] = time.perf_counter() - began < QUICK_SECONDS
         if kind == "returned":
             return wire.unpack_output(payload)
         raise wire.unpack_error(*payload)

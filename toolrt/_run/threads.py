@@ -10,12 +10,12 @@ import asyncio
 import sys
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from contextvars import Context, copy_context
 from functools import cache, partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 _Queue: TypeAlias = "SimpleQueue[Callable[[], None] | None]"  # None retires one thread.
 _NO_SHIELD = nullcontext()
+# After a body that took less than this, the loop stands still for as long to wait for the next.
+# Going to sleep and being woken through its socket would cost more. 0 switches that off.
+QUICK_SECONDS = 0.0001
 
 
 class _Job:
@@ -69,8 +72,9 @@ class Threads:
         self._timer: asyncio.TimerHandle | None = None
 
         # Threads add to this, and wake the loop once for all that end before it looks.
-        self._ended: deque[_Job] = deque()
+        self._ended: SimpleQueue[_Job] = SimpleQueue()
         self._waking = False
+        self._was_quick = False
 
     async def run(self, tool: Tool, args: Any, ctx: Any) -> Any:
         """Run the body, and give what it returned or raise what it raised.
@@ -135,6 +139,9 @@ class Threads:
             while needed > self._threads:
                 self._start_thread()
             self._peak = needed
+        if self._was_quick and not self._waking:
+            self._waking = True
+            self._loop.call_soon(self._await_quick)
         self._queue.put(work)
 
     def _start_thread(self) -> None:
@@ -167,6 +174,7 @@ class Threads:
         job.thread = threading.get_ident()
         threadlocals.current_token = self._token
         threadlocals.current_cancel_scope = scope
+        began = perf_counter()
         try:
             set_current_async_library(None)  # So that the body can start a loop of its own.
             output = tool._plan.invoke(args, job.ctx)
@@ -174,16 +182,25 @@ class Threads:
         except BaseException as error:
             job.outcome = None, error
         del threadlocals.current_token, threadlocals.current_cancel_scope
-        self._ended.append(job)
+        self._was_quick = perf_counter() - began < QUICK_SECONDS
+        self._ended.put(job)
         if not self._waking:
             self._waking = True
             with suppress(RuntimeError):  # The job was abandoned, and the loop has closed since.
                 self._loop.call_soon_threadsafe(self._collect)
 
+    def _await_quick(self) -> None:
+        try:
+            self._release(self._ended.get(timeout=QUICK_SECONDS))
+        except Empty:
+            self._was_quick = False
+        finally:
+            self._collect()
+
     def _collect(self) -> None:
         self._waking = False  # First, so that a job that ends meanwhile is never missed.
-        while self._ended:
-            self._release(self._ended.popleft())
+        while not self._ended.empty():
+            self._release(self._ended.get())
 
     def _release(self, job: _Job) -> None:
         self._jobs.discard(job)
