@@ -171,7 +171,7 @@ def stuck(how: str, ctx: RunContext):
             re.match("(a+)+$", "a" * 100 + "b")
         if how == "native":  # It holds the GIL, and looks at no signal.
             sum(range(10**18))
-        while how == "chatty":
+        for _ in range(10**18 if how == "chatty" else 0):
             ctx.progress("still here")
         time.sleep(600)
     except Cancelled:
@@ -188,7 +188,7 @@ async def stuck_async(how: str, ctx: RunContext):
         if how == "command":
             await ctx.run_command(["sh", "-c", FAMILY])
         _start_family(ctx)
-        while how == "spin":
+        for _ in range(10**18 if how == "spin" else 0):
             pass
         await asyncio.sleep(600)
     except asyncio.CancelledError:

@@ -16,6 +16,7 @@ from tests.executors import bodies
 from tests.executors.helpers import alive, children, linux_only, nothing_left, until
 from toolrt import CallProgress, Image, NotCancellableError, Runtime, Tool, ToolFlag, tool
 from toolrt._run import processes
+from toolrt.testing import Call, Scenario, simulate
 
 TOOLS = [each for each in vars(bodies).values() if isinstance(each, Tool)]
 
@@ -299,6 +300,11 @@ async def test_a_function_whose_name_leads_elsewhere_never_runs(start):
     rt = await start(tool(impostor, run_in="process"))
     result = await rt.call("join", {"first": "a", "second": "b"})
     assert (result.status, "another function" in str(result.exception)) == ("error", True)
+
+
+def test_a_simulation_runs_a_process_tool_in_this_process():
+    trace = simulate(Scenario([bodies.pid], [Call("pid", {})]))
+    assert [result.output for result in trace.results()] == [os.getpid()]
 
 
 class Service:

@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import cached_property, partial
 from pathlib import Path
-from types import FrameType
+from types import CoroutineType, FrameType
 from typing import Any, NoReturn
 
 from anyio._core._eventloop import threadlocals
@@ -89,13 +89,23 @@ class Worker:
             return copy_context().run(self._run, body)
 
     def _run(self, body: Callable[[], Any]) -> Any:
+        """Once the work is done, a cancel comes too late to cost the call its result."""
+        output = self._expose(body)
+        if isinstance(output, CoroutineType):
+            output = self._await(output)
+        elif is_lazy(output):
+            output = self._expose(partial(drain, output))
+        else:
+            return output
+        return self._await(settle(output)) if is_lazy(output) else output
+
+    def _expose(self, work: Callable[[], Any]) -> Any:
         try:
             self._exposed = True
             self._deliver()
-            output = drain(body())
+            return work()
         finally:
             self._exposed = False
-        return self._await(settle(output)) if is_lazy(output) else output
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -173,7 +183,8 @@ class Worker:
             while (frame := getattr(step, "cr_frame", None)) is not None:
                 frames.append((frame, frame.f_lineno))
                 step = step.cr_await
-        text = "".join(traceback.StackSummary.extract(frames[-50:]).format())
+        own = [each for each in frames if each[0].f_globals.get("__package__") != __package__]
+        text = "".join(traceback.StackSummary.extract(own[-50:]).format())
         with suppress(BlockingIOError):
             os.write(self._stacks, b"\0%s\0" % text.encode(errors="replace"))
 
