@@ -84,7 +84,7 @@ def _peel(function: Any) -> tuple[Any, list[tuple[Any, Any]]]:
 def _find(module: str, name: str) -> Callable[..., Any]:
     found: Any = reduce(getattr, name.split("."), importlib.import_module(module))
     body = getattr(found, "_body", None)
-    return body.function if isinstance(body, Body) else found  # type: ignore[no-any-return]
+    return body.function if isinstance(body, Body) else found
 
 
 def _has_source(name: str) -> bool:
