@@ -53,6 +53,18 @@ def test_examples_run(page, monkeypatch, tmp_path):
                 finish(test())
 
 
+def test_the_tutorial_is_its_file_and_prints_what_it_shows(tmp_path):
+    page, script = ROOT / "docs/tutorial.md", ROOT / "docs/examples/tutorial.py"
+    *parts, _ = (block.lstrip("\n") for block in blocks(page))
+    assert script.read_text(encoding="utf-8").endswith("\n\n".join(parts))
+    shown = re.findall(r"^\$ python tutorial.py (\w+)\n([^$`]*)", page.read_text("utf-8"), re.M)
+    assert len(shown) == 6
+    for scene, output in shown:
+        done = subprocess.run([sys.executable, script, scene], cwd=tmp_path, capture_output=True)
+        assert done.returncode == (scene == "crash"), done.stderr
+        assert re.fullmatch(re.escape(output).replace(r"\.\.\.", ".*"), done.stdout.decode())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
     text = page.read_text(encoding="utf-8")

@@ -28,6 +28,10 @@ class Service:
         self.charges.append((tenant, euros))
         return "Paid."
 
+    async def add_up(self, tenant):
+        await self.may_charge.wait()
+        return f"Figures for {tenant}."
+
     async def __call__(self, scope, receive, send):
         async def listen():
             if (message := await receive())["type"] == "http.disconnect":
@@ -95,3 +99,17 @@ async def test_a_client_that_leaves_in_the_middle_of_a_payment_has_its_result_st
     await service.finished.get()
     assert await service.stored() == [("c2", "rejected"), ("c1", "ok")]
     assert service.charges == [("tenant-a", 50)]
+
+
+async def test_a_slow_report_holds_up_no_request_and_reaches_a_later_one(service):
+    async def say(text, headers=A):
+        return (await service.post("messages", {"text": text}, headers))[0]
+
+    assert "running in the background" in await say("A report, please.")
+    assert "already in progress" in await say("I said a report.")
+    service.may_charge.set()
+    while ("call_0", "ok") not in await service.stored():
+        await service.finished.get()
+    assert await say("Any news?", B) == "I read: Any news?"
+    assert "Figures for tenant-a." in await say("Any news?")
+    assert await say("Any more?") == "I read: Any more?"

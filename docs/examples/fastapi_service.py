@@ -1,7 +1,15 @@
-"""A multi-tenant tool service: streamed progress, approval in a later request, stored results.
+"""A multi-tenant chat service, with a session for each request.
 
     pip install . fastapi uvicorn
     python docs/examples/fastapi_service.py
+
+The model is scripted. Ask it for a report: the request returns at once, and one that is made ten
+minutes later gets the result.
+
+    curl localhost:8000/chats/1/messages -H 'Authorization: Bearer key-a' \
+        --json '{"text": "A report, please."}'
+
+Calls can also be made directly, with streamed progress, and approval in a later request.
 
     curl -N localhost:8000/chats/1/calls -H 'Authorization: Bearer key-a' \
         --json '{"name": "pay", "arguments": {"euros": 500}, "call_id": "c1"}'
@@ -34,8 +42,10 @@ from toolrt import (
     Status,
     ToolCall,
     ToolFlag,
+    keep_results,
     tool,
 )
+from toolrt.providers import openai_chat
 
 TENANTS = {"key-a": "tenant-a", "key-b": "tenant-b"}  # Stands in for real authentication.
 
@@ -44,6 +54,10 @@ class Bank:
     async def charge(self, tenant: str | None, euros: int) -> str:
         await asyncio.sleep(3)
         return f"Charged {euros} euros to {tenant}."
+
+    async def add_up(self, tenant: str | None) -> str:
+        await asyncio.sleep(600)
+        return f"{tenant} spent 40 euros this year."
 
 
 @tool(
@@ -56,6 +70,22 @@ async def pay(euros: int, ctx: RunContext[Bank]) -> str:
     ctx.commit()  # From here on, a disconnect cannot stop the payment.
     ctx.progress("Contacting the bank", done=0, total=1)
     return await ctx.userdata.charge(ctx.tenant, euros)
+
+
+@tool(read_only=True, on_duplicate="reject")
+async def report(ctx: RunContext[Bank]) -> str:
+    """Add up the year's spending. It takes ten minutes."""
+    await ctx.update("Adding up")
+    return await ctx.userdata.add_up(ctx.tenant)
+
+
+async def model(history: list[Any], tools: list[Any]) -> dict[str, Any]:
+    """Stands in for a Chat Completions request. It calls `report` if asked, and quotes tools."""
+    message: dict[str, Any] = {"role": "assistant", "content": f"I read: {history[-1]['content']}"}
+    if history[-1]["role"] == "user" and "a report" in history[-1]["content"].lower():
+        call = {"id": "call_0", "function": {"name": "report", "arguments": "{}"}}
+        message = {"role": "assistant", "tool_calls": [call]}
+    return {"choices": [{"message": message, "finish_reason": "stop"}]}
 
 
 class CallBody(BaseModel):
@@ -77,7 +107,7 @@ class Store:
 
 
 def create_app(bank: Bank, database: str) -> FastAPI:
-    runtime, store = Runtime([pay], userdata=bank), Store(database)
+    runtime, store = Runtime([pay, report], userdata=bank), Store(database)
 
     # A listener outlives the request, so a result is stored whether or not the client stays.
     async def keep(event: Event) -> None:
@@ -88,12 +118,14 @@ def create_app(bank: Bank, database: str) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await store.run("create table if not exists results (tenant, chat, result)")
+        await store.run("create table if not exists messages (tenant, chat, added)")
         await store.run(
             "create table if not exists pending (token primary key, tenant, chat, call)"
         )
         runtime.subscribe(keep)
         async with runtime:
             yield
+            await runtime.aclose(timeout=30)  # Do not hold a shutdown up for a whole report.
 
     async def open_session(
         chat: str, key: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]
@@ -101,7 +133,7 @@ def create_app(bank: Bank, database: str) -> FastAPI:
         if key.credentials not in TENANTS:
             raise HTTPException(401)
         tenant = TENANTS[key.credentials]
-        async with runtime.session(chat, tenant=tenant, background=False) as session:
+        async with runtime.session(chat, tenant=tenant, detach=True) as session:
             yield session
 
     Chat = Annotated[Session[Bank], Depends(open_session)]
@@ -131,6 +163,24 @@ def create_app(bank: Bank, database: str) -> FastAPI:
         return StreamingResponse(follow(), media_type="application/x-ndjson")
 
     app = FastAPI(lifespan=lifespan)
+
+    @app.post("/chats/{chat}/messages")
+    async def say(session: Chat, text: Annotated[str, Body(embed=True)]) -> str:
+        place = session.tenant, session.id
+        select = "select added from messages where tenant = ? and chat = ? order by rowid"
+        past = [each for (added,) in await store.run(select, *place) for each in json.loads(added)]
+        with keep_results(session):  # If this request fails, the next is given its results.
+            late = openai_chat.render(session.take_updates(), calls=[])
+            new = [{"role": "user", "content": text}, *late]
+            while True:
+                response = await model(past + new, openai_chat.declare([report]))
+                calls = openai_chat.parse(response)
+                results = await session.call_all(calls)
+                new += [openai_chat.message(response), *openai_chat.render(results, calls=calls)]
+                if not calls:
+                    break
+            await store.run("insert into messages values (?, ?, ?)", *place, json.dumps(new))
+        return new[-1]["content"]
 
     @app.post("/chats/{chat}/calls")
     async def call(session: Chat, body: CallBody) -> StreamingResponse:
