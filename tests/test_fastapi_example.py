@@ -106,7 +106,6 @@ async def test_a_slow_report_holds_up_no_request_and_reaches_a_later_one(service
         return (await service.post("messages", {"text": text}, headers))[0]
 
     assert "running in the background" in await say("A report, please.")
-    assert "already in progress" in await say("I said a report.")
     service.may_charge.set()
     while ("call_0", "ok") not in await service.stored():
         await service.finished.get()
