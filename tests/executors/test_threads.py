@@ -212,7 +212,7 @@ async def test_inspect_shows_where_a_thread_is():
         stack = rt.inspect()[0].stack
         body.gate.set()
     assert "in __call__\n    self." in stack
-    assert "_serve" not in stack
+    assert "in serve" not in stack
 
 
 def test_bodies_sleep_in_virtual_time():

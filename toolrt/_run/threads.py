@@ -10,13 +10,14 @@ import asyncio
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from contextvars import Context, copy_context
 from functools import cache, partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio._backends._asyncio import _task_states
@@ -28,7 +29,6 @@ from toolrt._results.lazy import drain
 if TYPE_CHECKING:
     from toolrt._define.tool import Tool
 
-_Queue: TypeAlias = "SimpleQueue[Callable[[], None] | None]"  # None retires one thread.
 _NO_SHIELD = nullcontext()
 # After a body that took less than this, the loop stands still for as long to wait for the next.
 # Going to sleep and being woken through its socket would cost more. 0 switches that off.
@@ -44,6 +44,47 @@ class _Job:
         # Written on the thread.
         self.thread = 0
         self.outcome: tuple[Any, BaseException | None] | None = None
+
+
+class _Feed:
+    """Hands work to idle threads, and wakes them one by one.
+
+    A thread that takes work wakes the next if more is left. So work that blocks holds up no other,
+    while one thread gets through a burst of short work without a switch for each.
+    """
+
+    def __init__(self) -> None:
+        self.pending: deque[Callable[[], None]] = deque()
+        self._alarms: SimpleQueue[bool] = SimpleQueue()  # False retires the thread that gets it.
+        self._is_ringing = False  # Some thread is about to look at `pending`.
+
+    def add(self, work: Callable[[], None]) -> None:
+        self.pending.append(work)
+        self._ring()
+
+    def retire(self, threads: int) -> None:
+        for _ in range(threads):
+            self._alarms.put(False)
+
+    def serve(self) -> None:
+        while self._alarms.get():
+            self._is_ringing = False  # First, so that work that is added meanwhile is never missed.
+            while self.pending:
+                self._do_one()
+
+    def _do_one(self) -> None:
+        try:
+            work = self.pending.popleft()
+        except IndexError:  # Another thread was quicker.
+            return
+        if self.pending:
+            self._ring()
+        work()
+
+    def _ring(self) -> None:
+        if not self._is_ringing:
+            self._is_ringing = True
+            self._alarms.put(True)
 
 
 class Threads:
@@ -66,7 +107,7 @@ class Threads:
 
         # Only the loop writes these, so they need no lock.
         self._jobs: set[_Job] = set()
-        self._queue: _Queue = SimpleQueue()
+        self._feed = _Feed()
         self._threads = 0
         self._peak = 0  # The most jobs at once since the timer was set.
         self._timer: asyncio.TimerHandle | None = None
@@ -127,6 +168,7 @@ class Threads:
         """End every `run` now. A stuck thread is left behind, and does not keep Python alive."""
         for job in list(self._jobs):
             self._release(job)
+        self._feed.pending.clear()
         self._retire_all()
 
     async def aclose(self) -> None:
@@ -142,11 +184,11 @@ class Threads:
         if self._was_quick and not self._waking:
             self._waking = True
             self._loop.call_soon(self._await_quick)
-        self._queue.put(work)
+        self._feed.add(work)
 
     def _start_thread(self) -> None:
         _check_anyio()
-        thread = threading.Thread(target=_serve, args=[self._queue], name="toolrt", daemon=True)
+        thread = threading.Thread(target=self._feed.serve, name="toolrt", daemon=True)
         Context().run(thread.start)  # Else it may inherit this call's context, and keep it alive.
         self._threads += 1
         if self._timer is None:
@@ -156,18 +198,16 @@ class Threads:
         self._timer = self._loop.call_later(self._idle, self._retire_spare, context=Context())
 
     def _retire_spare(self) -> None:
-        for _ in range(self._threads - self._peak):
-            self._queue.put(None)
+        self._feed.retire(self._threads - self._peak)
         self._threads, self._peak, self._timer = self._peak, len(self._jobs), None
         if self._threads:
             self._retire_later()
 
     def _retire_all(self) -> None:
-        for _ in range(self._threads):
-            self._queue.put(None)
+        self._feed.retire(self._threads)
         if self._timer is not None:
             self._timer.cancel()
-        self._queue, self._threads, self._peak, self._timer = SimpleQueue(), 0, 0, None
+        self._feed, self._threads, self._peak, self._timer = _Feed(), 0, 0, None
 
     def _work(self, job: _Job, tool: Tool, args: Any, scope: anyio.CancelScope | None) -> None:
         """Run one body, on a thread."""
@@ -211,12 +251,6 @@ class Threads:
 def _current_scope() -> anyio.CancelScope | None:
     state = _task_states.get(asyncio.current_task())  # type: ignore[arg-type]
     return None if state is None else state.cancel_scope
-
-
-def _serve(queue: _Queue) -> None:
-    while work := queue.get():
-        work()
-        del work  # An idle thread keeps no arguments alive.
 
 
 @cache
