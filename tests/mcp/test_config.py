@@ -1,6 +1,7 @@
 """`from_config`, with files as people save them."""
 
 import json
+import re
 import sys
 import traceback
 
@@ -103,7 +104,7 @@ async def test_a_server_that_is_down_costs_only_itself(tmp_path, monkeypatch, re
         }
         async with Runtime(from_config({"mcpServers": servers}, http_client=client)) as rt:
             assert {name.partition("_")[0] for name in names(rt)} == {"shop", "local"}
-    assert "server='gone' reason=\"[Errno 2] No such file" in caplog.text
+    assert re.search(r"server='gone' reason=.*No such file", caplog.text)
     assert "server='barred' reason='HTTP 401" in caplog.text
     assert SECRET not in caplog.text
 

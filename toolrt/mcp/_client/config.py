@@ -201,10 +201,10 @@ def _toolset(name: str, entry: _Entry, shared: dict[str, Any], path: Path | None
 
 def _command(entry: _Entry, expand: Callable[[str], str], folder: Path) -> StdioServerParameters:
     def place(text: str) -> str:
-        return os.path.expanduser(expand(text))
+        return os.path.expanduser(expand(text).strip())
 
     command, args = place(entry.command or ""), [expand(word) for word in entry.args or ()]
-    if not args and " " in command.strip() and not shutil.which(command):
+    if not args and " " in command and not shutil.which(command):
         command, *args = shlex.split(command, posix=os.name == "posix")  # As Cursor allows.
     env: dict[str, str | None] = {}
     if entry.env_file:
