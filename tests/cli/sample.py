@@ -1,6 +1,7 @@
 """Targets for the command."""
 
 import asyncio
+import uuid
 
 from toolrt import Image, OutcomeUnknown, RunContext, Runtime, ToolError, ToolFlag, Toolset, tool
 
@@ -52,6 +53,11 @@ async def lose() -> None:
     raise OutcomeUnknown
 
 
+@tool(remember=60)
+async def ticket() -> str:
+    return uuid.uuid4().hex
+
+
 class Late(Toolset):
     async def setup(self):
         self.set_tools([fail])
@@ -76,4 +82,4 @@ runtime = Runtime([fail])
 late = Late()
 broken = Broken()
 wordy = [route.replace(description="Plan a route. " * 30)]
-twins = [fail, fail]
+twins = [fail, hang.replace(name="fail")]

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli import sample
+from tests.stores.conftest import servers  # noqa: F401
 from toolrt import ToolResult, providers
 from toolrt.cli import main
 from toolrt.cli.command_line import PROVIDERS
@@ -66,6 +67,16 @@ def test_the_table_fits_the_terminal_and_loses_no_rule(toolrt, monkeypatch, colu
     assert max(map(len, out.splitlines())) <= columns
     assert "..." in out
     assert columns < 60 or all(word in out for word in ("route", "tolls?", "timeout=10"))
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "redis"])
+def test_a_coordinator_remembers_from_one_command_to_the_next(toolrt, kind, servers, tmp_path):  # noqa: F811
+    store = str(tmp_path / "calls.db") if kind == "sqlite" else servers(kind).url
+    first, again = (
+        toolrt("call", f"{SAMPLE}:ticket", "ticket", "--coordinator", store) for _ in "12"
+    )
+    assert (first[0], again) == (0, first)
+    assert toolrt("call", f"{SAMPLE}:ticket", "ticket") != first
 
 
 def test_version(toolrt, capsys):

@@ -12,6 +12,7 @@ import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 RESULTS = {
+    "server/discover": {"supportedVersions": []},
     "initialize": {
         "protocolVersion": "2025-11-25",
         "capabilities": {"tools": {}},
@@ -37,6 +38,9 @@ def answer(request):
             f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {{"content": []}}}}', flush=True
         )
         signal.pause()
+    if result == "pid":
+        content = [{"type": "text", "text": "Done."}]
+        result = json.dumps({"content": content, "structuredContent": {"pid": os.getpid()}})
     if result == "huge":
         result = json.dumps("x" * 10_000)
     return f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {result}}}'

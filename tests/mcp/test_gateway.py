@@ -9,6 +9,7 @@ import psutil
 from mcp import Client
 
 from tests.mcp.helpers import SERVE, command, program, status, text
+from tests.mcp.test_toolset import ROUGH
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(3000)
 
@@ -85,3 +86,18 @@ async def test_a_client_sees_what_it_would_directly_and_a_kill_costs_one_call(tm
         children = process.children()
     assert len(children) == 3
     assert [child for child in children if child.is_running()] == []
+
+
+async def test_with_a_coordinator_a_killed_gateway_does_not_repeat_a_call(tmp_path):
+    once = {"remember": 600, "duplicate_within": "global"}
+    entry = {"command": sys.executable, "args": list(map(str, ROUGH[1:])), "toolrt": once}
+    (config := tmp_path / "mcp.json").write_text(json.dumps({"servers": {"rough": entry}}))
+    gateway = command(*SERVE, str(config), "--coordinator", str(tmp_path / "calls.db"))
+    results = []
+    for _ in range(2):
+        async with Client(gateway) as client:
+            results.append(await client.call_tool("rough_say", {"result": "pid"}))
+            [process] = [p for p in psutil.Process().children() if str(config) in p.cmdline()]
+            process.kill()
+    first, again = ((text(each), each.structured_content["pid"]) for each in results)
+    assert first == again

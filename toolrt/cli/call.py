@@ -19,7 +19,7 @@ from toolrt import (
 )
 from toolrt.cli.signals import run_until_done
 from toolrt.cli.target import load
-from toolrt.cli.terminal import INTERRUPTED, USAGE, note, reserved_stdout, show, starting
+from toolrt.cli.terminal import INTERRUPTED, USAGE, note, reserved_stdout, show, starting, unlogged
 
 _REFUSED = 3
 _CODES = {
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         with suppress(UnicodeError):
             arguments = arguments.encode(errors="surrogateescape").decode()
     request = ToolCall(options.name, arguments, approved=options.approve or None)
-    with reserved_stdout() as out:
+    with reserved_stdout() as out, unlogged("call timed out"):
         attempt = _Attempt(load(options.target, options.coordinator), request, out, options.json)
         return run_until_done(attempt.run, attempt.signals.put_nowait)
 
@@ -83,6 +83,8 @@ class _Attempt:
                 note("It has timed out, but cannot be stopped. Waiting for its result.")
             result = await handle.result()
             self._report(result)
+            if self._interrupted and result.status is Status.UNKNOWN:
+                return INTERRUPTED  # As a shell expects of Ctrl-C.
             return _CODES.get(result.status, _REFUSED)
         finally:
             await runtime.aclose()

@@ -82,8 +82,8 @@ def coordinator_at(store: str) -> Any:
         return pkgutil.resolve_name(name)(store if is_url else os.path.expanduser(store))
     except ModuleNotFoundError as error:
         raise TargetError(str(error)) from error
-    except ValueError:  # Its message may quote a password.
-        raise TargetError(f"--coordinator is not a valid {'URL' if is_url else 'path'}") from None
+    except ValueError as error:  # Of a URL, its message may quote a password.
+        raise TargetError(f"--coordinator: {'the URL is not valid' if is_url else error}") from None
 
 
 def _runtime_of(found: Any) -> Any:

@@ -47,18 +47,25 @@ def reserved_stdout() -> Iterator[TextIO]:
 
 
 @contextmanager
-def starting() -> Iterator[None]:
-    """Report a runtime or a server that does not start in one line."""
+def unlogged(event: str) -> Iterator[None]:
+    """Keep out of the log what the command reports itself."""
 
-    # The runtime would log the same failure, with its traceback.
     def other(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith("toolset failed")
+        return not record.getMessage().startswith(event)
 
     logger = logging.getLogger("toolrt")
     logger.addFilter(other)
     try:
         yield
-    except Exception as error:
-        raise Failure(f"cannot start: {type(error).__name__}: {error}") from error
     finally:
         logger.removeFilter(other)
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Report a runtime or a server that does not start in one line."""
+    try:
+        with unlogged("toolset failed"):
+            yield
+    except Exception as error:
+        raise Failure(f"cannot start: {type(error).__name__}: {error}") from error
