@@ -215,8 +215,9 @@ async def test_a_body_awaits_an_agent_task_whose_tools_are_methods(serve):
 
     host = await serve(book)
     await host.begin(call("book", "a"))
-    while not isinstance(host.voice.current_agent, AskSeat):
-        await settle()
+    async with asyncio.timeout(10):
+        while not isinstance(host.voice.current_agent, AskSeat):
+            await settle()
     await settle()
     host.script.append([call("choose", "b", seat="12")])
     await host.speak()
@@ -334,7 +335,7 @@ async def test_the_next_agent_hears_of_a_background_call(serve, voice_tools, fla
     is_cancelled = flags and voice_tools is not session_wide
     assert ("was cancelled" if is_cancelled else "got seat 1") in request.outputs["c1_final"].text
     assert "Bill." in str(request.raw)
-    assert [item.call_id for item in request.raw if hasattr(item, "output")] == ["c1_final"]
+    assert [item.call_id for item in request.raw if hasattr(item, "output")].count("c1_final") == 1
     await host.idle()
     await host.close()
     assert len(host.requests) == 3

@@ -147,12 +147,13 @@ class _Bridge:
         self._unreplied[handle] = not adopted
         self._unfinished += 1
         try:
-            async with results_of(handle) as results:
-                async for result in results:
-                    self._unreplied.pop(handle, None)
-                    if self._ended:  # A frame that follows the end reaches no context.
-                        self._session.put_back([result])
-                    else:
+            reply = await handle.reply()
+            self._unreplied.pop(handle, None)
+            if reply.final:
+                await self._deliver(params, reply, adopted)
+            else:
+                async with results_of(handle) as results:
+                    async for result in results:
                         await self._deliver(params, result, adopted)
         except asyncio.CancelledError:
             handle.interrupt()
@@ -168,6 +169,9 @@ class _Bridge:
             await tail
 
     async def _deliver(self, params: FunctionCallParams, result: ToolResult, adopted: bool) -> None:
+        if self._ended:  # A frame that follows the end reaches no context.
+            self._session.put_back([result])
+            return
         error = result.exception
         if adopted and isinstance(error, Exception) and not isinstance(error, ToolError):
             raise error  # Pipecat reports it to the pipeline and to the model, as it always did.

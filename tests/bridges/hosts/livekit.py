@@ -13,11 +13,8 @@ class ScriptedLLM(llm.LLM):
         self.host = host
 
     def chat(self, *, chat_ctx, tools=None, conn_options=DEFAULT_API_CONNECT_OPTIONS, **rest):
-        stream = ScriptedStream(
-            self, chat_ctx=chat_ctx, tools=tools or [], conn_options=conn_options
-        )
-        stream.tool_choice = rest.get("tool_choice")
-        return stream
+        self.tool_choice = rest.get("tool_choice")
+        return ScriptedStream(self, chat_ctx=chat_ctx, tools=tools or [], conn_options=conn_options)
 
 
 class ScriptedStream(llm.LLMStream):
@@ -31,7 +28,7 @@ class ScriptedStream(llm.LLMStream):
         }
         tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in declared}
         request = Request(tools, outputs, str(outputs), items)
-        self._llm.host.declarations.append((declared, self.tool_choice))
+        self._llm.host.declarations.append((declared, self._llm.tool_choice))
         calls = [
             llm.FunctionToolCall(
                 name=call.name,
