@@ -142,6 +142,11 @@ class Runtime(Session[UserData]):
         self._state.catalog.replace(tools)
         return self._state.catalog
 
+    @property
+    def coordinator(self) -> Coordinator | None:
+        """The one that it was given."""
+        return None if (seam := self._engine.seam) is None else seam.coordinator
+
     def stats(self) -> dict[str, ToolStats]:
         """Count each tool's calls over all sessions. Unknown tools share the name `""`."""
         names = (tool.name for tool in self._state.catalog.tools)
@@ -199,7 +204,7 @@ class Runtime(Session[UserData]):
         self._engine.tasks.require_loop()
         if (seam := self._engine.seam) is not None and not seam.started:
             raise ClosedError("This runtime is not open: use it inside `async with`.")
-        return None if seam is None else seam.coordinator
+        return self.coordinator
 
     async def start(self) -> None:
         """Start the task group and set up the toolsets. A closed runtime can start again."""

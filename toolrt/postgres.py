@@ -20,6 +20,7 @@ from toolrt._durable.store import (
     Store,
     UnfitError,
     check_format,
+    missing,
 )
 from toolrt._extras import requires_extra
 
@@ -212,6 +213,8 @@ class _Postgres(Store):
         table = f"{self._prefix}_rows"
         await connection.execute(_SESSION)
         if await connection.fetchval("SELECT to_regclass($1)", table) is None:
+            if not self.may_create:
+                raise missing(f"with the prefix {self._prefix} in this database")
             # It is one transaction, which fails whole if another worker has just done the same.
             with suppress(*_TAKEN):
                 await connection.execute(_SCHEMA.replace("@", self._prefix))

@@ -25,6 +25,7 @@ from toolrt._durable.store import (
     Store,
     UnfitError,
     check_format,
+    missing,
 )
 from toolrt._extras import requires_extra
 
@@ -192,6 +193,8 @@ class _Redis(Store):
             await self._check_eviction()
             version, old_until = await self._ask("HMGET", self._keys[0], "#format", "#old")
             if version is None:
+                if not self.may_create:
+                    raise missing(f"with the prefix {self._prefix} in this Redis database")
                 version, old_until = FORMAT, await self._copy_old_results()
                 await self._ask(
                     "EVAL", _MARK, 1, self._keys[0], "#format", FORMAT, "#old", old_until

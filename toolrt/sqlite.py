@@ -26,6 +26,7 @@ from toolrt._durable.store import (
     Store,
     UnfitError,
     check_format,
+    missing,
 )
 
 __all__ = ["SQLiteCoordinator"]
@@ -101,6 +102,8 @@ class _SQLite(Store):
         self._file: _File | None = None
 
     async def open(self, timeout: float) -> None:
+        if not (self.may_create or (os.path.isfile(self._path) and os.path.getsize(self._path))):
+            raise missing(f"at {self._path}")
         if self._file is None:
             self._file = _File(self._path, timeout)
         await self._file.run(self._file.open)

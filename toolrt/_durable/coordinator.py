@@ -193,3 +193,8 @@ class StoreCoordinator:
         if self._link.loop.time() - self._made_room > self._timeout and not self._link.is_closing:
             self._made_room = math.inf
             self._host.spawn("toolrt store room", make_room)
+
+
+def forbid_creating(coordinator: StoreCoordinator) -> None:
+    """Have its start fail unless the store exists already."""
+    coordinator._store.may_create = False

@@ -24,6 +24,10 @@ class FullError(StoreError):
     """There was no room, and nothing was written."""
 
 
+def missing(place: str) -> UnfitError:
+    return UnfitError(f"There is no toolrt store {place}.")
+
+
 def check_format(place: str, found: object) -> None:
     if str(found) != str(FORMAT):
         raise UnfitError(
@@ -83,6 +87,7 @@ class Store(ABC):
     """Takes one request at a time. Keys, values and messages are printable ASCII."""
 
     kind: str  # For messages.
+    may_create = True  # Else `open` refuses a place that holds no store.
     has_old_results = False  # It holds results that toolrt 0.2.0 remembered.
 
     def new_name(self) -> str:

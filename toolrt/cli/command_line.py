@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
         each = commands.add_parser(name, help=summary, description=summary)
         each.set_defaults(command=module)
-        if name != "demo":
+        if name in ("list", "call", "serve"):
             each.add_argument("target", help="module:attribute, file.py:attribute or mcp.json")
         if name in ("call", "serve"):
             each.add_argument("--coordinator", metavar="STORE", help=_STORE)
@@ -89,6 +89,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--token-env", metavar="VARIABLE", help="require the bearer token in this variable")
     add("--allow-host", metavar="NAME", action="append", help="a host name that clients use")
     add("--drain-timeout", metavar="SECONDS", type=seconds, help="limit the wait after a signal")
+
+    unknown = command("unknown", "unknown", "List or resolve the calls whose outcome is unknown.")
+    add = unknown.add_mutually_exclusive_group(required=True).add_argument
+    add("target", nargs="?", help="module:attribute, for a Runtime that has a coordinator")
+    add("--coordinator", metavar="STORE", help="a SQLite file, or a postgresql:// or redis:// URL")
+    add = unknown.add_mutually_exclusive_group().add_argument
+    add("--json", action="store_true", help="print the list as JSON")
+    add("--took-effect", metavar="KEY", help="resolve the call with this key as ok")
+    add("--no-effect", metavar="KEY", help="resolve it as cancelled, so that a repeat runs")
+    unknown.add_argument("--output", metavar="TEXT", help="with --took-effect: the call's result")
 
     command("demo", "demo", "Play a short scripted conversation.")
     return parser

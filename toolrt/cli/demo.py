@@ -2,11 +2,21 @@
 
 import argparse
 import asyncio
+import os
+import sys
 from contextlib import suppress
+from pathlib import Path
+from subprocess import PIPE
+from tempfile import TemporaryDirectory
 
-from toolrt import CallFinished, CallStarted, Event, Runtime, ToolFlag, tool
+from toolrt import CallFinished, CallStarted, Event, Runtime, ToolCall, ToolFlag, ToolResult, tool
+from toolrt.cli.terminal import Failure, unlogged
+from toolrt.sqlite import SQLiteCoordinator
 
 _WORK = 0.2  # Seconds that each tool takes.
+_LEASE = 0.5  # Seconds until a killed worker is taken for dead.
+_PAYMENT_ID = "call_11"
+_PAYMENT = ToolCall("pay_hotel", '{"euros": 480}', _PAYMENT_ID)
 
 
 @tool(flags=ToolFlag.CANCELLABLE, on_duplicate="replace")
@@ -63,43 +73,124 @@ _SCENES = {
 
 
 def run(options: argparse.Namespace) -> int:
-    asyncio.run(play())
+    async def both() -> None:
+        timeline = Timeline()
+        await play(timeline)
+        await crash(timeline)
+
+    asyncio.run(both())
     return 0
 
 
-async def play() -> None:
-    """Print a timeline of each call's status."""
-    clock = asyncio.get_running_loop().time
-    begun = clock()
+class Timeline:
+    """Prints what happens, and when."""
 
-    def line(who: str, what: str, detail: str = "") -> None:
-        print(f"  {clock() - begun:4.2f}s  {who:<8} {what:<19} {detail}".rstrip())
+    def __init__(self) -> None:
+        self._clock = asyncio.get_running_loop().time
+        self._begun = self._clock()
 
-    def show(event: Event) -> None:
+    def line(self, who: str, what: str, detail: str = "") -> None:
+        first, *rest = detail.replace(". ", ".\n").split("\n")
+        print(f"  {self._clock() - self._begun:4.2f}s  {who:<8} {what:<19} {first}".rstrip())
+        for sentence in rest:
+            print(f"{'':38}{sentence}")
+
+    def result(self, result: ToolResult) -> None:
+        self.line(result.call_id, result.status, result.content)
+
+    def event(self, event: Event) -> None:
         # The runtime would log it. The script's next line fails too, and ends the command.
         with suppress(BrokenPipeError):
             if isinstance(event, CallStarted):
-                line(event.call_id, "started")
+                self.line(event.call_id, "started")
             elif isinstance(event, CallFinished):
-                first, *rest = event.result.content.replace(". ", ".\n").splitlines()
-                line(event.call_id, event.result.status, first)
-                for sentence in rest:
-                    print(f"{'':38}{sentence}")
+                self.result(event.result)
 
+
+async def play(timeline: Timeline) -> None:
+    """Play the scenes that need only one process."""
     async with Runtime([search_flights, book_flight, add_bag, charge_card]) as runtime:
-        runtime.subscribe(show)
+        runtime.subscribe(timeline.event)
         count = 0
         for title, steps in _SCENES.items():
             print(f"\n{title}")
             handles = []
             for name, arguments in steps:
                 if (name, arguments) == _BARGE_IN:
-                    line("user", "barges in")
+                    timeline.line("user", "barges in")
                     runtime.interrupt()
                     continue
                 count += 1
-                line(f"call_{count}", "requested", f"{name} {arguments}")
+                timeline.line(f"call_{count}", "requested", f"{name} {arguments}")
                 handles.append(runtime.submit(name, arguments, call_id=f"call_{count}"))
                 await asyncio.sleep(_WORK / 8)
             for handle in handles:
                 await handle.result()
+
+
+async def crash(timeline: Timeline) -> None:
+    """Kill a real worker in the middle of a payment, and send the call to another."""
+    print("\nThe worker is killed in the middle of a payment.")
+    request = f"{_PAYMENT.name} {_PAYMENT.arguments}"
+    with TemporaryDirectory(prefix="toolrt-demo-") as name, unlogged("call cut short"):
+        folder = Path(name)
+        timeline.line(_PAYMENT_ID, "requested", request)
+        await _kill_a_worker(folder, timeline)
+        async with _worker(folder) as runtime, runtime.session("trip") as session:
+            timeline.line(_PAYMENT_ID, "retried", "on a new worker")
+            timeline.result(await session.call(_PAYMENT))
+            [entry] = await runtime.unknown_calls()
+            timeline.line("operator", "resolves it", f"The bank has {_charges(folder)}.")
+            await runtime.resolve(entry, took_effect=True, output="Paid 480 euros")
+            timeline.line(_PAYMENT_ID, "retried", "once more")
+            timeline.result(await session.call(_PAYMENT))
+        timeline.line("bank", "still has", _charges(folder))
+
+
+def _worker(folder: Path, *, hangs: bool = False) -> Runtime:
+    @tool(remember=3600)
+    def pay_hotel(euros: int) -> str:
+        """Pay for the room."""
+        with (folder / "bank").open("a") as bank:
+            print(euros, file=bank)
+        if hangs:
+            print(f"{euros} euros", flush=True)
+            sys.stdin.read()  # It ends only if the demo has itself been killed.
+        return f"Paid {euros} euros"
+
+    store = SQLiteCoordinator(folder / "calls.db", lease=_LEASE, timeout=30)
+    return Runtime([pay_hotel], coordinator=store)
+
+
+def _charges(folder: Path) -> str:
+    count = len((folder / "bank").read_text().split())
+    return f"{count} charge{'s' * (count != 1)}"
+
+
+async def _kill_a_worker(folder: Path, timeline: Timeline) -> None:
+    worker = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", __name__, folder),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=PIPE,
+        stdout=PIPE,
+        start_new_session=True,  # Ctrl-C is for this process, which then ends that one.
+    )
+    try:
+        assert worker.stdout is not None
+        if not (amount := (await worker.stdout.readline()).decode().strip()):
+            raise Failure("the demo's worker ended before it had paid")
+        timeline.line("bank", "charged", amount)
+    finally:
+        with suppress(ProcessLookupError):
+            worker.kill()
+        await worker.communicate()
+    timeline.line("worker", "killed", f"kill -9 {worker.pid}")
+
+
+async def _pay_and_hang(folder: Path) -> None:
+    async with _worker(folder, hangs=True) as runtime, runtime.session("trip") as session:
+        await session.call(_PAYMENT)
+
+
+if __name__ == "__main__":
+    asyncio.run(_pay_and_hang(Path(sys.argv[1])))
