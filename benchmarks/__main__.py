@@ -51,7 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     effort = partial(
         parser.add_mutually_exclusive_group().add_argument, dest="effort", action="store_const"
     )
-    effort("--quick", const="quick", help="smaller sizes and fewer rounds, in under a minute")
+    effort(
+        "--quick",
+        const="quick",
+        help="smaller sizes and fewer rounds, in about a minute and a half",
+    )
     effort("--smoke", const="smoke", help="tiny sizes, only to see that every case works")
     what = parser.add_mutually_exclusive_group().add_argument
     what("--only", nargs="+", choices=TITLES, metavar="SECTION", help=", ".join(TITLES))

@@ -4,16 +4,18 @@ import os
 import platform
 import re
 from datetime import date
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.harness import Bench
-from benchmarks.peers import PEERS, version_of
+from benchmarks.peers import PEERS, RECORDERS, version_of
 
 _OURS = ["toolrt", "pydantic", "anyio", "uvloop"]
 
 
 def describe(bench: Bench) -> dict[str, str]:
-    peers = sorted({peer.distribution for peer in PEERS} | {"pipecat-ai"})
+    engines = chain(PEERS, *RECORDERS.values())
+    peers = sorted({peer.distribution for peer in engines} | {"pipecat-ai"})
     return {
         "Date": date.today().isoformat(),
         "Machine": f"{_processor()}, {os.cpu_count()} cores, {platform.system()}",

@@ -5,14 +5,25 @@ import random
 from dataclasses import dataclass, field
 
 from benchmarks.harness import expect
-from toolrt import RunContext, Runtime, ToolCall, ToolError, ToolFlag, tool
+from toolrt import (
+    OutcomeUnknown,
+    Resource,
+    RunContext,
+    Runtime,
+    ToolCall,
+    ToolError,
+    ToolFlag,
+    tool,
+)
 
 
 @dataclass
 class Visit:
     """What one session's bodies did."""
 
+    runtime: Runtime
     runs: int = 0
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
     holding: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -21,6 +32,11 @@ async def _work(key: str, ctx: RunContext[Visit]) -> dict[str, str]:
     await asyncio.sleep(0)
     if key == "fail":
         raise ToolError("It failed.")
+    if key.startswith("lost"):
+        raise OutcomeUnknown("The link broke.")
+    if key == "outlast":
+        await ctx.update("Under way")
+        await ctx.userdata.closed.wait()
     if key == "update":
         ctx.progress("Half done")
         await ctx.update("Under way")
@@ -38,6 +54,7 @@ def _on_a_thread(key: str, ctx: RunContext[Visit]) -> str:
 
 
 _CANCELLABLE = ToolFlag.CANCELLABLE
+_FILE = Resource("file", within="global").by(lambda args: args["key"])
 TOOLS = [
     tool(_work, name="plain"),
     tool(_on_a_thread, name="thread", max_concurrency=1),
@@ -48,7 +65,12 @@ TOOLS = [
     tool(_work, name="confirm", on_duplicate="confirm"),
     tool(_work, name="queue", on_duplicate="queue", duplicate_within="tenant"),
     tool(_work, name="limited", max_concurrency=3, sequential=True),
-    tool(_work, name="remember", remember=60),
+    tool(_work, name="cache", remember=60, read_only=True),
+    tool(_work, name="once", remember=1e-9),
+    tool(_work, name="read", reads=_FILE, read_only=True),
+    tool(_work, name="write", writes=_FILE),
+    tool(_work, name="share", max_concurrency=3, max_concurrency_per_tenant=1),
+    tool(_work, name="impatient", flags=_CANCELLABLE, on_duplicate="queue", max_wait=0.001),
     tool(_work, name="guarded", needs_approval=True),
 ]
 
@@ -103,6 +125,36 @@ async def _replaced(session, unique):
     return [(await older.result()).status, newer.status]
 
 
+async def _gave_up(session, unique):
+    older = await _held(session, "impatient")
+    newer = await session.call("impatient", {"key": unique})
+    await session.cancel(older.call_id)
+    return [(await older.result()).status, newer.status]
+
+
+async def _untaken(session, unique):
+    """Its host never takes the update, nor the result of the call that it submits."""
+    session.submit("plain", {"key": unique})
+    reply = await session.call("plain", {"key": "update"})
+    while session.in_flight():
+        await asyncio.sleep(0)
+    return [reply.status, "ok"]
+
+
+async def _resolved(session, unique):
+    result, runtime = await session.call("plain", {"key": "lost"}), session.userdata.runtime
+    for entry in await runtime.unknown_calls():
+        if entry.call_id == result.call_id:
+            expect("resolved", await runtime.resolve(entry, took_effect=True), True)
+    return [result.status]
+
+
+async def _lost_twice(session, unique):
+    """Nobody resolves it, and its redelivery does not run."""
+    call = ToolCall("plain", {"key": f"lost {unique}"}, unique)
+    return [(await session.call(call)).status for _ in range(2)]
+
+
 # An episode, its statuses, the bodies that it runs, and its weight.
 _EPISODES = [
     (_turn(*[("plain", "{}")] * 3), ["ok"] * 3, 3, 20),
@@ -113,7 +165,15 @@ _EPISODES = [
     (_turn(*[("confirm", "{}")] * 2), ["ok", "needs_confirmation"], 1, 4),
     (_turn(*[("queue", "{}")] * 2), ["ok"] * 2, 2, 4),
     (_turn(*[("limited", "{}")] * 2), ["ok"] * 2, 2, 2),
-    (_turn(("remember", "{}")), ["ok"], 1, 4),
+    (_turn(("cache", "{}")), ["ok"], 1, 4),
+    (_turn(("once", "{}")), ["ok"], 1, 2),
+    (_turn(("read", "{}"), ("write", "{}"), ("read", "{}")), ["ok"] * 3, 3, 3),
+    (_turn(("write", "everyone's")), ["ok"], 1, 1),
+    (_turn(*[("share", "{}")] * 2), ["ok"] * 2, 2, 2),
+    (_gave_up, ["cancelled", "timed_out"], 1, 1),
+    (_untaken, ["running", "ok"], 2, 4),
+    (_resolved, ["unknown"], 1, 1),
+    (_lost_twice, ["unknown"] * 2, 1, 2),
     (_mistakes, ["invalid", "unknown_tool", "ok"], 1, 2),
     (_approved, ["needs_approval", "denied", "ok"], 1, 2),
     (_background, ["ok"], 1, 4),
@@ -126,13 +186,22 @@ _WEIGHTS = [weight for *_, weight in _EPISODES]
 
 async def conversation(runtime: Runtime, number: int, rng: random.Random, calls: int) -> int:
     """Play episodes in a new session until it has made enough calls, and give their count."""
-    visit, made, runs = Visit(), 1, 1
-    async with runtime.session(str(number), tenant=str(number // 10), userdata=visit) as session:
+    visit, made, runs = Visit(runtime), 2, 2
+    name, tenant = None if number % 7 == 0 else str(number), str(number // 10)
+    async with runtime.session(name, tenant=tenant, userdata=visit, detach=True) as session:
         session.subscribe(lambda event: None)
         while made < calls:
             [(episode, statuses, bodies, _)] = rng.choices(_EPISODES, _WEIGHTS)
             expect("statuses", await episode(session, f"{number}.{made}"), statuses)
             made, runs = made + len(statuses), runs + bodies
+        detached = session.submit("plain", {"key": "outlast"})
+        expect("reply", (await detached.reply()).status, "running")
         await _held(session, "stoppable")  # Left for the close to cancel, with nobody to read it.
+    visit.closed.set()
+    if name is not None and number % 2:  # The others never come back.
+        async with runtime.session(name, tenant=tenant) as later:
+            while later.in_flight():
+                await asyncio.sleep(0)
+            later.take_updates()
     expect("bodies run", visit.runs, runs)
     return made

@@ -91,16 +91,16 @@ def _comparisons(row: Row) -> Iterator[list[str]]:
         lead = row.lead_over(peer.value)
         target, verdicts = "", ["peer wins"] if _lead(lead).endswith("worse") else []
         if peer.target is not None:
-            target = f"≥ {peer.target:g}×"
+            target = f"≥ {peer.target:.3g}×"
             verdicts.insert(0, _verdict(lead >= peer.target))
         name = f"{peer.name} ({peer.kind})" if peer.kind else peer.name
         yield [name, _figure(row, peer.value), _lead(lead), target, ", ".join(verdicts)]
     if (base := row.baseline) is not None:
-        cost = row.value / base.value
+        cost = base.value / row.value if row.is_rate else row.value / base.value
         judged = ["", ""]
         if base.target is not None:
             judged = [f"≤ {base.target:g}×", _verdict(cost <= base.target)]
-        yield [base.name, _figure(row, base.value), f"{number(cost)}× of it", *judged]
+        yield [base.name, _figure(row, base.value), f"{number(cost)}× its cost", *judged]
 
 
 def _lead(lead: float) -> str:

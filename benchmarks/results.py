@@ -37,9 +37,13 @@ class Row:
     baseline: Baseline | None = None
     limit: float | None = None
 
+    @property
+    def is_rate(self) -> bool:
+        return self.unit.endswith("/s")
+
     def lead_over(self, value: float) -> float:
         """How many times better this row is than another figure in its unit."""
-        better, worse = (self.value, value) if self.unit.endswith("/s") else (value, self.value)
+        better, worse = (self.value, value) if self.is_rate else (value, self.value)
         if not worse:
             return float("inf") if better else 1.0
         return better / worse

@@ -3,7 +3,9 @@
 import argparse
 import asyncio
 import gc
+import logging
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -18,8 +20,10 @@ from toolrt import Runtime
 _STAGES = 10
 _WARM_UP_STAGES = 2
 _SESSIONS_AT_ONCE = 100
-_MAX_GROWTH_BLOCKS = 2000  # In a full soak, one block left by each session would be 80,000.
+_MAX_GROWTH_BLOCKS = 2000  # In a full soak, one block left by each session would be 60,000.
 _MAX_GROWTH_MEGABYTES = 10  # For what has no blocks of its own, such as a list that only grows.
+# What the traffic causes on purpose, and so is kept out of the log.
+_MEANT = re.compile(r"call timed out|call waited too long|[\w ]+ dropped")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -29,6 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not _STAGES <= args.sessions <= args.calls:
         parser.error(f"give at least {_STAGES} sessions, and at least as many calls")
+    logging.getLogger("toolrt").addFilter(lambda line: not _MEANT.match(line.getMessage()))
     if faults := asyncio.run(soak(args.calls, args.sessions)):
         sys.exit("FAILED: " + "; ".join(faults))
     print("Memory was flat after warm-up, and no task was left.")
@@ -48,8 +53,8 @@ async def soak(calls: int, sessions: int) -> list[str]:
             count = await episodes.conversation(runtime, number, rng, -(-calls // sessions))
             made += count
 
-    # A small cache, so that `remember` fills it during the warm-up and evicts ever after.
-    async with Runtime(episodes.TOOLS, max_remembered=20) as runtime:
+    # Small bounds, so that what the runtime keeps reaches them during the warm-up.
+    async with Runtime(episodes.TOOLS, max_remembered=20, max_inbox_size=50_000) as runtime:
         for stage in range(_STAGES):
             end = sessions * (stage + 1) // _STAGES
             numbers = iter(range(sessions * stage // _STAGES, end))
@@ -65,7 +70,8 @@ async def soak(calls: int, sessions: int) -> list[str]:
     print(table(header, [[f"{figure:,}" for figure in stage] for stage in stages]), end="\n\n")
     print(", ".join(f"{status} {count:,}" for status, count in statuses.most_common()))
     *_, blocks, peaks = zip(*stages[_WARM_UP_STAGES - 1 :], strict=True)
-    growth, left = max(blocks) - blocks[0], asyncio.all_tasks() - tasks_before
+    # What is over a bound is dropped in batches, so a leak shows in the troughs and not the peaks.
+    growth, left = min(blocks[-3:]) - min(blocks[:3]), asyncio.all_tasks() - tasks_before
     seconds = time.monotonic() - start
     print(f"{seconds:.0f} s; growth after warm-up: {growth:,} blocks; tasks left: {len(left)}")
     faults = {

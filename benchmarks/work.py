@@ -24,6 +24,16 @@ def numbered(number: int) -> str:
     return f'{{"city":"Oslo","days":{number},"metric":true}}'
 
 
+def as_async(body: Callable[..., str]) -> Body:
+    """Give a plain body as a coroutine function, so that an engine needs no thread for it."""
+
+    async def forecast(city: str, days: int, metric: bool) -> str:
+        """Forecast the weather."""
+        return body(city, days, metric)
+
+    return forecast
+
+
 @asynccontextmanager
 async def running(tools: Any, **options: Any) -> AsyncIterator[Runtime]:
     """Start a runtime that does not drain, so that a failed check is not hidden by held bodies."""

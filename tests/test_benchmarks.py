@@ -17,7 +17,7 @@ from benchmarks.harness import Bench, WrongResultError, percentile
 from benchmarks.openloop import Setup, offer
 from benchmarks.peers import FLOOR, PEERS, TOOLRT, Driver, has, peers_of
 from benchmarks.results import Baseline, Peer, Point, Row, Run, Section
-from benchmarks.sections import TITLES
+from benchmarks.sections import TITLES, crashes
 from benchmarks.sweep import Sweep
 from benchmarks.work import ANSWER, Work
 from toolrt import Runtime, tool
@@ -41,7 +41,7 @@ def cells(text):
 
 
 def test_every_section_runs_without_peers_and_is_saved(tmp_path):
-    sections = [name for name in TITLES if name != "workers"]  # That one starts a server.
+    sections = [name for name in TITLES if name != "crashes"]  # That one starts servers.
     options = ["--smoke", "--no-peers", "--no-plots", "--output", tmp_path, "--only", *sections]
     command = [sys.executable, "-W", "error", "-m", "benchmarks", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
@@ -52,6 +52,16 @@ def test_every_section_runs_without_peers_and_is_saved(tmp_path):
         skipped = any(note.startswith("Skipped") for note in section.notes)
         assert section.rows or section.curves or skipped, section.name
     assert done.stdout == report.markdown(run) + "\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGKILL")
+async def test_the_crash_section_fills_sweeps_and_kills_a_worker(monkeypatch):
+    monkeypatch.setattr(crashes, "_STORES", {"sqlite": "SQLite"})
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    rows = {row.name: row.value async for row in crashes.measure(Bench("smoke", with_peers=False))}
+    assert rows["SQLite, left of 5 expired"] == 0
+    assert rows["SQLite, killed and retried"] == 1
+    assert rows["SQLite, 3 at once, 20 finished"] > 0
 
 
 async def test_a_case_fails_if_the_status_is_wrong_or_the_body_did_not_run():
@@ -101,6 +111,8 @@ def test_a_target_is_set_on_the_fastest_peer_of_its_kind():
         (Row("x", "calls/s", 1, [Peer("p", 2)]), "peer wins"),
         (Row("x", "µs", 5, baseline=Baseline("idle", 4, 1.25)), "met"),
         (Row("x", "µs", 6, baseline=Baseline("idle", 4, 1.25)), "MISSED"),
+        (Row("x", "calls/s", 4, baseline=Baseline("empty", 6, 1.5)), "met"),
+        (Row("x", "calls/s", 3, baseline=Baseline("empty", 6, 1.5)), "MISSED"),
         (Row("x", "KB", 3, limit=3), "met"),
         (Row("x", "KB", 4, limit=3), "MISSED"),
     ],

@@ -42,6 +42,20 @@ class Driver:
 
 
 @dataclass(frozen=True)
+class Recorder:
+    """One system that records calls in a store, set up with one tool.
+
+    Attributes:
+        recorded: Counts the results that are in the store.
+        blocking: As `dispatch`, for a thread.
+    """
+
+    recorded: Callable[[], Awaitable[int]]
+    dispatch: Dispatch | None = None
+    blocking: Callable[[str, str], str] | None = None
+
+
+@dataclass(frozen=True)
 class Engine:
     name: str
     kind: str
@@ -52,7 +66,7 @@ class Engine:
     def label(self) -> str:
         return f"{self.name} (inline)" if self.kind == "inline" else self.name
 
-    def open(self, *args: Any, **options: Any) -> AbstractAsyncContextManager[Driver]:
+    def open(self, *args: Any, **options: Any) -> AbstractAsyncContextManager[Any]:
         module, _, function = self.entry.partition(":")
         return getattr(load(f"{__name__}.{module}"), function)(*args, **options)
 
@@ -69,6 +83,16 @@ PEERS = [
     Engine("openai-agents", "inline", "openai-agents", "openai_agents:invoke"),
     Engine("pydantic-ai", "inline", "pydantic-ai-slim", "pydantic_ai:tool_manager"),
 ]
+TOOLRT_RECORDER = Engine("toolrt", "recorder", "toolrt", "toolrt_store:coordinated")
+_DBOS = Engine("DBOS", "recorder", "dbos", "dbos:workflow")
+RECORDERS = {
+    "sqlite": [
+        _DBOS,
+        Engine("LangGraph", "recorder", "langgraph-checkpoint-sqlite", "langgraph_saver:graph"),
+    ],
+    "postgres": [_DBOS],
+    "redis": [Engine("Powertools", "recorder", "aws-lambda-powertools", "powertools:idempotent")],
+}
 
 
 def version_of(distribution: str) -> str | None:

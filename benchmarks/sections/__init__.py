@@ -7,7 +7,7 @@ TITLES = {
     "latency": "Latency when idle",
     "load": "Latency under load",
     "scale": "Many calls in flight",
-    "waiting": "Many calls waiting on a limit",
+    "waiting": "Many calls or tenants waiting",
     "memory": "Memory for a call in flight",
     "startup": "Start-up",
     "control": "Policies and control features",
@@ -17,5 +17,5 @@ TITLES = {
     "providers": "Model providers",
     "mcp": "MCP over stdio",
     "bridges": "Framework bridges",
-    "workers": "Many workers, through Redis",
+    "crashes": "Calls that survive a crash",
 }

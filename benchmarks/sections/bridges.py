@@ -14,6 +14,8 @@ _FRAMEWORKS = {
     "Pipecat": (["pipecat-ai"], "pipecat", "native"),
     "pydantic-ai": (["pydantic-ai-slim"], "pydantic_ai", "tool_manager"),
 }
+# Level with the framework's own tool. pydantic-ai's is awaited inline, with no task to pay for.
+_TARGETS = dict.fromkeys(_FRAMEWORKS, 1) | {"pydantic-ai": 1 / 1.5}
 
 
 async def measure(bench: Bench):
@@ -30,4 +32,5 @@ async def measure(bench: Bench):
             times = await bench.race(
                 {"ours": work.one_by_one(ours.dispatch), "theirs": work.one_by_one(theirs.dispatch)}
             )
-        yield Row(f"Through {name}", "µs", times["ours"], [Peer("its own tool", times["theirs"])])
+        peer = Peer("its own tool", times["theirs"], target=_TARGETS[name])
+        yield Row(f"Through {name}", "µs", times["ours"], [peer])

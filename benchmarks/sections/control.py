@@ -8,6 +8,7 @@ from benchmarks.peers import has
 from benchmarks.work import ARGUMENTS, NAME, Work
 from toolrt import (
     CallFinished,
+    Resource,
     RunContext,
     Runtime,
     Status,
@@ -18,6 +19,7 @@ from toolrt import (
     tool,
 )
 
+_CITY = Resource("city", within="global").by(lambda args: args["city"])
 _TOOL_OPTIONS = {
     "CANCELLABLE": {"flags": ToolFlag.CANCELLABLE},
     "on_duplicate: reject": {"on_duplicate": "reject"},
@@ -31,6 +33,10 @@ _TOOL_OPTIONS = {
     "timeout": {"timeout": 60},
     "timeout, CANCELLABLE": {"timeout": 60, "flags": ToolFlag.CANCELLABLE},
     "max_concurrency of a tool": {"max_concurrency": 10},
+    "max_concurrency_per_tenant of a tool": {"max_concurrency_per_tenant": 10},
+    "max_wait": {"max_wait": 60},
+    "reads a resource": {"reads": _CITY},
+    "writes a resource": {"writes": _CITY},
     "needs_approval: function": {"needs_approval": lambda args: args["days"] > 7},
     "enabled": {"enabled": lambda userdata: True},
 }
@@ -73,6 +79,9 @@ async def _admission(work, start):
             guarded, None, name=ToolCall(NAME, ARGUMENTS, approved=True)
         ),
         "max_concurrency of the runtime": work.calls(await start(max_concurrency=10)),
+        "max_concurrency_per_tenant of the runtime": work.calls(
+            await start(max_concurrency_per_tenant=10)
+        ),
         "sequential, in a turn of one": work.in_turns(turn, 1),
         "Toolset": work.calls(await start(Toolset([tool(work.body)]))),
         "max_content_chars, cutting": work.calls(await start(max_content_chars=3)),
@@ -120,10 +129,16 @@ async def _from_the_body(work, start):
         await ctx.update("Looking")
         return await work.execute()
 
+    async def outlast(city: str, days: int, metric: bool, ctx: RunContext) -> str:
+        await ctx.update("Looking")
+        await closed.get()
+        return await work.execute()
+
     async def nested(city: str, days: int, metric: bool, ctx: RunContext) -> str:
         return (await ctx.session.call(NAME, ARGUMENTS)).content
 
-    runtime = await start([tool(body) for body in (work.body, update, nested)])
+    closed = asyncio.Queue()  # An item for each session that has left its call running.
+    runtime = await start([tool(body) for body in (work.body, update, outlast, nested)])
     watched = await start(tool(progress))
     watched.subscribe(lambda event: None)
     updates = runtime.updates()
@@ -133,8 +148,18 @@ async def _from_the_body(work, start):
             expect("status", (await runtime.call("update", ARGUMENTS)).status, Status.RUNNING)
             expect("updates", [result.status for result in await anext(updates)], [Status.OK])
 
+    async def detached(count):
+        for _ in range(count):
+            async with runtime.session("chat", detach=True) as first:
+                expect("status", (await first.call("outlast", ARGUMENTS)).status, Status.RUNNING)
+            closed.put_nowait(None)
+            async with runtime.session("chat") as later:
+                taken = await anext(later.updates())
+            expect("updates", [result.status for result in taken], [Status.OK])
+
     return {
         "ctx.progress, with a listener": work.calls(watched, name="progress"),
         "ctx.update, and the result from updates()": work.checked(background),
+        "A detached call, and its result from a later session": work.checked(detached),
         "A nested call, with its parent": work.calls(runtime, name="nested"),
     }

@@ -17,10 +17,11 @@ _FULL_TARGETS = sys.version_info >= (3, 14)
 async def measure(bench: Bench):
     if not _FULL_TARGETS:
         bench.note("Before Python 3.14, only the tool that awaits once has targets.")
-    yield await _single(bench, "call, returns at once", _targets(40, 2), awaits=False)
-    targets = _targets(25, 1.5) or {"scheduled": 15, "inline": 1}
+    yield await _single(bench, "call, returns at once", _targets(50, 2), awaits=False)
+    targets = _targets(30, 1.5) or {"scheduled": 15, "inline": 1}
     yield await _single(bench, "call, awaits once", targets)
-    yield await _single(bench, "call, CANCELLABLE with replace", _targets(15, 1), policy="replace")
+    targets = _targets(16, 0.75)
+    yield await _single(bench, "call, CANCELLABLE with replace", targets, policy="replace")
     for row in await _turns(bench, bench.size(10, 500, 2000)):
         yield row
 
@@ -64,4 +65,4 @@ async def _turns(bench, width):
         name = f"call_all of {width:,}, against {against}"
         return Row(name, "µs a call", times[TOOLRT, "batch"], peers_of(each, **targets))
 
-    return row("gather", "gather", **_targets(20, 2)), row("their own batches", "batch")
+    return row("gather", "gather", **_targets(28, 2)), row("their own batches", "batch")

@@ -64,10 +64,11 @@ def _plan(bench, peers):
     others = [Setup(TOOLRT, "replace", 1, loops[-1])]
     if bench.effort == "full":
         main.append(Setup(NO_ENGINE))
-        grid = product(_POLICIES, loops, [1, 100, 10_000])
+        # Each curve takes about ten seconds, so only two policies get every setting.
+        grid = product(["allow", "replace"], loops, [1, 100, 10_000])
         others = [_NO_COLLECTOR, *(Setup(TOOLRT, policy, n, loop) for policy, loop, n in grid)]
     others = [setup for setup in others if setup not in main]
-    plan = sweeps(main, *bench.size((8000, 1), (1000, 4), (500, 12)))
+    plan = sweeps(main, *bench.size((8000, 1), (1000, 4), (500, 10)))
     return plan | sweeps(others, *bench.size((8000, 1), (8000, 2), (8000, 4)))
 
 
@@ -97,10 +98,10 @@ def _beside(bench, policy, highest):
     if rival.policy != policy and rival in highest:
         bench.note("LiveKit has no `queue`, so that row is set against its `reject`.")
     rivals = [rival, *(Setup(e) for e in PEERS if e is not LIVEKIT and policy == "allow")]
-    peers = [
-        Peer(s.engine.name, highest[s], s.engine.kind, 20 if s is rival else None)
-        for s in rivals
-        if s in highest
-    ]
+    rivals = [setup for setup in rivals if setup in highest]
+    targets = {rival: 25 if policy == "allow" else 20}
+    if inline := [setup for setup in rivals if setup.engine.kind == "inline"]:
+        targets[max(inline, key=highest.get)] = 1.5
+    peers = [Peer(s.engine.name, highest[s], s.engine.kind, targets.get(s)) for s in rivals]
     ceiling = highest.get(Setup(NO_ENGINE, policy))
     return peers, ceiling and Baseline(NO_ENGINE.name, ceiling)

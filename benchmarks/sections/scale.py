@@ -85,7 +85,7 @@ async def _cancel(bench, engines, some, many):
         each = {engine: times[engine, way, counts[way]] for engine in engines}
         return Row(name, "µs a call", each[TOOLRT], peers_of(each, **targets))
 
-    first = row(f"Cancel {some:,} at once", at_once, scheduled=3)
+    first = row(f"Cancel {some:,} at once", at_once, scheduled=1.25)
     baseline = Baseline(f"{some:,} at once", first.value, LINEAR)
     return [
         first,
