@@ -230,6 +230,7 @@ def copy_of(done: ToolResult, call_id: str, reused_from: str | None = None) -> T
         done.output,
         done.parts,
         reused_from=reused_from,
+        source=done.source,
     )
 
 

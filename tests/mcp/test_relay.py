@@ -150,7 +150,9 @@ async def test_what_middleware_or_a_limit_removes_is_not_served():
 
 async def test_a_stored_result_is_served_as_it_came(start):
     sent = {"content": [said("One."), said("Two.")], "structuredContent": {"a": 1}}
-    result = await (await start(MCPToolset(answering(sent)))).call("it")
+    rt = await start(MCPToolset(answering(sent), remember=60))
+    first, result = await rt.call("it"), await rt.call("it")
+    assert result.reused_from == first.call_id
     answer = wire.answer(ToolResult.from_json(result.to_json()), "2025-11-25")
     assert answer.items() >= sent.items()
 

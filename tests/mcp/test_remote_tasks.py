@@ -1,10 +1,12 @@
 """Another server's tasks and questions, as calls like any other."""
 
 import asyncio
+from typing import Literal
 
 import mcp_types as types
 import pytest
 from mcp import MCPError
+from mcp.client.extension import ClientExtension, ResultClaim
 
 from tests.mcp.helpers import program
 from tests.mcp.test_toolset import remote, said
@@ -94,6 +96,24 @@ async def test_a_cancel_reaches_the_task(start):
     await rt.cancel(handle.call_id)
     assert (await handle.result()).status == "cancelled"
     assert ("tasks/cancel", None) in [heard.get_nowait() for _ in range(heard.qsize())]
+
+
+async def test_an_extension_of_the_hosts_takes_the_results_that_it_claims(start):
+    class Ticket(types.Result):
+        result_type: Literal["task"]
+        task_id: str
+
+    async def collect(ticket, context):
+        return types.CallToolResult(content=[said(f"Collected {ticket.task_id}.")])
+
+    class OwnTasks(ClientExtension):
+        identifier = "io.modelcontextprotocol/tasks"
+
+        def claims(self):
+            return [ResultClaim(result_type="task", model=Ticket, resolve=collect)]
+
+    rt = await start(MCPToolset(with_task()[0], client_options={"extensions": [OwnTasks()]}))
+    assert (await rt.call("it")).content == "Collected t."
 
 
 async def test_a_question_before_the_result_is_answered_or_explained(start):

@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 
 import anyio
 import mcp_types as types
-from mcp import MCPError
+from mcp import Client, MCPError
 from mcp.client import ClientRequestContext
+from mcp.client.extension import ClaimContext, ResultClaim
 from mcp.shared.dispatcher import ProgressFnT
 from pydantic import AliasChoices, BaseModel, Field, TypeAdapter, ValidationError
 
@@ -82,6 +83,8 @@ class Call:
             self._begun = True
             if "task" in params and "task" in result:
                 return await self._finish(_Task.model_validate(result["task"]), extension=False)
+            if (claim := _claim_on(client, result)) is not None:
+                return await _resolve(claim, result, client, tool.name)
             if result.get("resultType") == "task":
                 return await self._finish(_Task.model_validate(result), extension=True)
             if result.get("resultType") != "input_required":
@@ -174,6 +177,26 @@ class Call:
                 if backoff.failures == _POLL_FAILURES:
                     raise Lost(str(error)) from None
             await anyio.sleep(backoff.next())
+
+
+def _claim_on(client: Client, result: dict[str, Any]) -> ResultClaim[Any] | None:
+    """Find the extension in `client_options` whose kind of result this is."""
+    for extension in client.extensions or ():
+        for claim in extension.claims():
+            if claim.result_type == result.get("resultType"):
+                return claim
+    return None
+
+
+async def _resolve(
+    claim: ResultClaim[Any], result: dict[str, Any], client: Client, name: str
+) -> dict[str, Any]:
+    context = ClaimContext(session=client.session, tool_name=name, read_timeout_seconds=None)
+    try:
+        final = await claim.resolve(claim.model.model_validate(result), context)
+    except Exception as error:
+        raise Lost(str(error)) from None
+    return final.model_dump(by_alias=True, mode="json", exclude_none=True)
 
 
 def _checked(result: Any) -> dict[str, Any]:

@@ -169,7 +169,9 @@ class Link:
 
     async def _hold(self) -> None:
         options: dict[str, Any] = {"cache": None, **self._options, "message_handler": self._hear}
-        options["extensions"] = [advertise(_TASKS), *(options.get("extensions") or ())]
+        theirs = options.get("extensions") or ()
+        if all(extension.identifier != _TASKS for extension in theirs):
+            options["extensions"] = [advertise(_TASKS), *theirs]
         try:
             with self._scope:
                 self._scope.deadline = anyio.current_time() + self._timeout
