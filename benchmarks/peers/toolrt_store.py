@@ -11,11 +11,11 @@ from toolrt import Runtime, tool
 from toolrt._durable import rows
 from toolrt._durable.store import Batch
 
-# As the peers do, it runs equal calls once, wherever they come from, and keeps their result.
+# As the peers do, it runs equal calls once, whatever conversation they are in, and keeps their result.
 _ONCE = {
     "on_duplicate": "queue",
     "duplicate_key": "args",
-    "duplicate_within": "global",
+    "duplicate_within": "tenant",
     "remember": 3600,
 }
 _FILL = 5000  # Rows in each write.
