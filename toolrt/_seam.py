@@ -194,6 +194,7 @@ class CallClaim:
 
     def deliver(self) -> None:
         if self.result is not None and self._seam.claims.pop(self._call, None) is not None:
+            del self.changed  # It leads back here, and a cycle would wait for the collector.
             self._engine.publish(self._call, self.result)
 
     # For the engine

@@ -1,6 +1,8 @@
 """Several runtimes on one loop, which share nothing but their store."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -413,3 +415,23 @@ async def test_a_body_can_cancel_elsewhere_while_its_runtime_closes(workers):
     assert (await handle.reply()).output is True
     assert await statuses(victim) == ["cancelled"]
     assert not await a.cancel("c")
+
+
+async def test_a_finished_call_is_freed_without_the_collector(start):
+    class Receipt(dict):
+        pass
+
+    @tool(on_duplicate="queue")
+    async def pay():
+        return Receipt()
+
+    runtime = await start(pay)
+    async with runtime.session("chat") as session:
+        gc.disable()
+        try:
+            receipt = weakref.ref((await session.call("pay")).output)
+            for _ in range(2):  # The next calls' batches carry its receipt, and then replace that.
+                await session.call("pay")
+            assert receipt() is None
+        finally:
+            gc.enable()

@@ -499,6 +499,7 @@ class Link:
         except Exception as error:
             _log.error("an answer from the store could not be handled", error)
             self.loop.call_soon(self._fail, job, error)
+        effects.clear()  # Some refer to their draft, and a cycle would wait for the collector.
 
     def _fail(self, job: Job, error: Exception) -> None:
         if not job.is_finished:
