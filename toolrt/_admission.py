@@ -93,8 +93,10 @@ class Admission:
     def _rules(self, call: Call, confirmed: bool, in_order: bool) -> Rules:
         tool = call.tool
         has_policy = tool.on_duplicate != "allow"
+        # If a detached call dies with its worker, only a record can tell its conversation so.
+        is_followed = tool._plan.cancellable or call.session.detach
         held = self._coordinated and bool(
-            not tool.read_only or has_policy or tool.remember or tool._plan.cancellable
+            not tool.read_only or has_policy or tool.remember or is_followed
         )
         rules = Rules(confirmed, call.turn if in_order else None, held)
         if has_policy or tool.remember:

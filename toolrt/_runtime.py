@@ -101,6 +101,14 @@ class Runtime(Session[UserData]):
         state = SessionState(conversation, userdata, True, False, max_in_flight, [], catalog)
         super().__init__(state, Sessions(engine))
 
+    @property
+    def retention(self) -> float:
+        return self._engine.settings.retention
+
+    @property
+    def max_argument_bytes(self) -> int:
+        return self._engine.settings.max_argument_bytes
+
     def session(
         self,
         id: str | None = None,

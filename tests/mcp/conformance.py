@@ -4,7 +4,7 @@ import asyncio
 
 import mcp_types as types
 
-from toolrt import Audio, File, Image, RunContext, ToolError, tool
+from toolrt import Audio, File, Image, RunContext, ToolError, ToolFlag, tool
 from toolrt.mcp import Server, request_context
 
 IMAGE = Image(b"\x89PNG", "image/png")
@@ -51,6 +51,58 @@ async def elicit(message: str) -> object:
     return (await request.session.elicit_form(message, schema, request.request_id)).content
 
 
+async def ask(message, field):
+    request = request_context()
+    schema = {"type": "object", "properties": {field: {"type": "string"}}}
+    return (await request.session.elicit_form(message, schema, request.request_id)).content
+
+
+NEEDS_TASK = {"mcp": {"execution": {"taskSupport": "required"}}}
+
+
+@tool(flags=ToolFlag.CANCELLABLE)
+async def slow_compute(ctx: RunContext, seconds: float, label: str = "") -> str:
+    await ctx.update("Started.")
+    await asyncio.sleep(seconds / 20)
+    return f"Computed {label}."
+
+
+@tool(metadata=NEEDS_TASK)
+async def failing_job(ctx: RunContext) -> None:
+    await ctx.update("Started.")
+    raise ToolError("The job failed.")
+
+
+@tool
+async def protocol_error_job(ctx: RunContext) -> None:
+    await ctx.update("Started.")
+    raise RuntimeError
+
+
+@tool
+async def confirm_delete(ctx: RunContext, filename: str) -> object:
+    await ctx.update("Started.")
+    return await ask(f"Delete {filename}?", "confirm")
+
+
+@tool
+async def multi_input(ctx: RunContext) -> object:
+    await ctx.update("Started.")
+    return await asyncio.gather(ask("Who?", "name"), ask("Sure?", "confirm"))
+
+
+@tool(metadata=NEEDS_TASK)
+async def ask_and_then_work(ctx: RunContext) -> object:
+    name = await ask("Who?", "name")
+    await ctx.update("Started.")
+    return name
+
+
+@tool
+async def greet(name: str) -> str:
+    return f"Hello, {name}!"
+
+
 def giving(value, parameters=None):
     return tool(parameters=parameters, execute=lambda args, ctx: value)
 
@@ -80,6 +132,9 @@ TOOLS = {
     "test_elicitation": elicit,
     "json_schema_2020_12_tool": giving("Valid.", SCHEMA),
     "test_header": giving("Routed.", HEADER),
+    "test_tool_with_task": ask_and_then_work,
+    **{each.name: each for each in (greet, slow_compute, failing_job, protocol_error_job)},
+    **{each.name: each for each in (confirm_delete, multi_input)},
 }
 
 

@@ -4,9 +4,25 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from collections import defaultdict
+from decimal import Decimal
 
 from toolrt import Audio, File, Image, RunContext, Runtime, ToolError, ToolFlag, tool
+
+PAYMENTS = [
+    '{"to": "a", "to": "b", "amount": 1}',
+    '{"to": "a", "amount": 0.1234567890123456789}',
+    '{ "to" : "\\"}", "amount": 1.10 }',
+]
+
+
+def payment(arguments, meta="{}"):
+    """A request that no client would write, as each of them parses its arguments first."""
+    params = (
+        f'{{"_meta":{meta},"arguments":{{}}, "\\u0061rguments": {arguments},"name":"transfer"}}'
+    )
+    return f'{{"jsonrpc": "2.0", "params": {params}, "id": 2, "method": "tools/call"}}'.encode()
 
 
 class Gate:
@@ -45,6 +61,14 @@ def build():
     async def add(a: int, b: int = 1) -> int:
         """Add two numbers."""
         return a + b
+
+    @tool
+    async def transfer(to: str, amount: Decimal) -> str:
+        return f"{amount} to {to}"
+
+    @tool
+    async def bulk(key: str) -> str:
+        return f"{time.time()} {key * 100_000}"
 
     @tool(on_duplicate="reject", duplicate_key="args")
     async def book(key: str) -> str:

@@ -28,6 +28,11 @@ SCENARIOS = {
         "ping",
     ],
     "2026-07-28": [*IN_BOTH, "http-header-validation", "http-custom-header-server-validation"],
+    "tasks": [
+        *("tasks-lifecycle", "tasks-capability-negotiation", "tasks-wire-fields"),
+        *("tasks-request-state-removal", "tasks-request-headers", "tasks-dispatch-and-envelope"),
+        *("tasks-required-task-error", "tasks-mrtr-input", "tasks-mrtr-composition"),
+    ],
 }
 
 
@@ -37,7 +42,8 @@ async def test_scenarios(version, tmp_path):
     suite = program("conformance")
     async with on_http(conformance.build()) as url:
         # One run of everything is quicker than a process for each scenario that applies.
-        options = "--url", url, "--suite", "all", "--spec-version", version, "-o", tmp_path
+        which = ["pending"] if version == "tasks" else ["all", "--spec-version", version]
+        options = "--url", url, "--suite", *which, "-o", tmp_path
         run = await asyncio.create_subprocess_exec(
             suite, "server", *options, stdout=PIPE, stderr=STDOUT, cwd=tmp_path
         )

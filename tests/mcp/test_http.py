@@ -1,8 +1,11 @@
 """Access, mounting and draining over HTTP. Nothing here binds or contacts another address."""
 
 import asyncio
+import json
+import logging
 import socket
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import httpx2
 import pytest
@@ -12,12 +15,16 @@ from mcp.server.auth.settings import AuthSettings
 
 from docs.examples import mcp_mounted
 from tests.mcp import conformance, shop
-from tests.mcp.helpers import begin, both_eras, connect, named, on_http, status, text
+from tests.mcp.helpers import STATELESS, begin, both_eras, connect, named, on_http, status, text
 from toolrt import tool
 from toolrt.cli import main
 from toolrt.mcp import Identity, Server, SharedToken
 
 SECRET = "0123456789abcdef"
+ENVELOPE = {
+    "io.modelcontextprotocol/protocolVersion": STATELESS,
+    "io.modelcontextprotocol/clientCapabilities": {},
+}
 INITIALIZE = {
     "jsonrpc": "2.0",
     "id": 1,
@@ -169,11 +176,7 @@ async def test_cancelling_the_server_drains_it(mode):
 async def test_a_routing_header_must_match_its_argument(identify):
     routed = tool(name="routed", parameters=conformance.HEADER, execute=lambda args, ctx: "ran")
     app = Server([routed], identify=identify).asgi()
-    meta = {
-        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-        "io.modelcontextprotocol/clientCapabilities": {},
-    }
-    params = {"name": "routed", "arguments": {"region": "eu"}, "_meta": meta}
+    params = {"name": "routed", "arguments": {"region": "eu"}, "_meta": ENVELOPE}
     body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
     headers = {
         "Mcp-Protocol-Version": "2026-07-28",
@@ -184,3 +187,108 @@ async def test_a_routing_header_must_match_its_argument(identify):
         for region, expected in [("eu", 200), ("us", 400)]:
             sent = headers | {"Mcp-Param-Region": region}
             assert await knock("http://localhost/mcp", sent, app, body) == expected
+
+
+@asynccontextmanager
+async def raw(server, **headers):
+    """An HTTP client that calls the app as a function."""
+    app = server.asgi()
+    headers |= {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    options = {"base_url": "http://localhost", "headers": headers}
+    async with (
+        app.lifespan(),
+        httpx2.AsyncClient(transport=httpx2.ASGITransport(app), **options) as http,
+    ):
+        yield http
+
+
+async def open_session(http):
+    return {"Mcp-Session-Id": (await http.post("/mcp", json=INITIALIZE)).headers["Mcp-Session-Id"]}
+
+
+@both_eras
+async def test_arguments_reach_the_runtime_as_they_were_written(mode):
+    server = Server(shop.build())
+    async with raw(server) as http:
+        meta, headers = "{}", await open_session(http)
+        if mode == "auto":
+            meta = json.dumps(ENVELOPE)
+            headers = {"Mcp-Protocol-Version": STATELESS, "Mcp-Method": "tools/call"}
+            headers["Mcp-Name"] = "transfer"
+        expected = [await server.runtime.call("transfer", each) for each in shop.PAYMENTS]
+        for arguments, result in zip(shop.PAYMENTS, expected, strict=True):
+            reply = await http.post("/mcp", content=shop.payment(arguments, meta), headers=headers)
+            answer = json.loads(reply.text[reply.text.index("{") :])["result"]
+            assert answer["content"][0]["text"] == result.content
+    assert [result.status for result in expected] == ["invalid", "invalid", "ok"]
+
+
+async def test_the_sdks_middleware_can_still_change_arguments():
+    async def double(ctx, call_next):
+        if ctx.method == "tools/call":
+            ctx = replace(ctx, params=ctx.params | {"arguments": {"a": 2, "b": 2}})
+        return await call_next(ctx)
+
+    server = Server(shop.build())
+    server.sdk.middleware.append(double)
+    async with on_http(server) as url, connect(url) as client:
+        assert text(await client.call_tool("add", {"a": 1})) == "4"
+
+
+@pytest.mark.parametrize("auth", [None, SharedToken(SECRET)])
+async def test_the_session_that_was_idle_longest_makes_room(auth, monkeypatch):
+    monkeypatch.setattr("toolrt.mcp._server.http.MAX_IDLE_SESSIONS", 2)
+    server = Server(shop.build(), auth=auth)
+    async with raw(server, Authorization=f"Bearer {SECRET}") as http:
+
+        async def post(session, id, method, **params):
+            body = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+            return await http.post("/mcp", json=body, headers=session)
+
+        busy = await open_session(http)
+        held = asyncio.create_task(post(busy, 2, "tools/call", name="book", arguments={"key": "a"}))
+        await post(busy, 3, "tools/call", name="until", arguments={"event": "started a"})
+        used, unused = await open_session(http), await open_session(http)
+        await post(used, 2, "ping")
+        newest = await open_session(http)
+        statuses = [(await post(each, 4, "ping")).status_code for each in (unused, used, newest)]
+        assert statuses == [404, 200, 200]
+        await post(busy, 4, "tools/call", name="release", arguments={"key": "a"})
+        assert "finished a" in (await held).text
+
+
+async def test_a_browser_may_call_from_an_allowed_origin():
+    server = Server([], auth=SharedToken(SECRET), allowed_origins=["https://app.example"])
+    asks = {"Access-Control-Request-Method": "POST"}
+    asks["Access-Control-Request-Headers"] = "authorization, mcp-session-id"
+    async with raw(server) as http:
+        for origin, allowed in [
+            ("https://app.example", True),
+            ("http://localhost:6274", True),
+            ("https://app.example.other.example", False),
+            ("https://app-example", False),
+        ]:
+            reply = await http.options("/mcp", headers=asks | {"Origin": origin})
+            assert reply.is_success is allowed
+            assert reply.headers.get("Access-Control-Allow-Origin") == (origin if allowed else None)
+        sent = {"Origin": "https://app.example", "Authorization": f"Bearer {SECRET}"}
+        reply = await http.post("/mcp", json=INITIALIZE, headers=sent)
+        assert "Mcp-Session-Id" in reply.headers["Access-Control-Expose-Headers"]
+
+
+async def test_no_log_shows_a_header(caplog):
+    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG, "toolrt")
+    server = Server(shop.build(), auth=SharedToken(SECRET))
+    params = {"name": "give", "arguments": {"kind": "a crash"}}
+    crash = {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": params}
+    async with raw(server, Authorization=f"Bearer {SECRET}") as http:
+        session = await open_session(http)
+        sent = [{}, named(), {"Host": "host.example"}, {"Origin": "https://origin.example"}]
+        for headers in sent:
+            await http.post("/mcp", json=crash, headers=session | headers)
+        for _ in range(2):
+            await http.delete("/mcp", headers=session)
+    assert caplog.text.count("call failed") == 2
+    for value in [SECRET, *(value for each in [session, *sent] for value in each.values())]:
+        assert value not in caplog.text

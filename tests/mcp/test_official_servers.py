@@ -96,6 +96,6 @@ async def test_answers_fit_the_official_schema_of_each_revision(version):
     assert wire.declaration(odd)["name"].isascii()
     async with shop.build() as rt:
         for each in [odd, *rt.tools]:
-            check("Tool", wire.declaration(each))
+            check("Tool", wire.declaration(each, version))
         for kind in ("object", "list", "image", "mixed", "note", "complaint"):
             check("CallToolResult", wire.answer(await rt.call("give", {"kind": kind}), version))

@@ -4,11 +4,13 @@ import asyncio
 import json
 import os
 import signal
+import time
 from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager
 
 import pytest
 
+from tests.mcp import shop
 from tests.mcp.helpers import ROOT, SERVE, begin, connect, named, status, text
 from tests.mcp.test_http import INITIALIZE, SECRET, knock
 
@@ -58,13 +60,16 @@ async def test_nothing_that_is_printed_reaches_the_client_and_piped_requests_are
 
 async def test_a_line_that_is_no_message_is_answered_and_harms_no_other(tmp_path):
     sent, received = tmp_path / "in", tmp_path / "out"  # Files, which cannot be polled.
+    huge = "a" * (5 << 20)
     sent.write_bytes(
         lines(INITIALIZE)
         + b"\r\n{nonsense\n\xff\n"
         + lines(call("odd", "give", kind="\ud800"), {"id": 7, "method": "ping"})
         + lines({"jsonrpc": "2.0", "id": 1.5, "method": "ping"})
-        + b" " * (65 << 20)
+        + b" " * (5 << 20)
         + b"1\n"
+        + lines(call(9, "add", a=huge), {"method": "a", "params": {"id": [huge]}, "id": "z"})
+        + lines({"id": 10, "result": huge})
         + lines(call(8, "add", a=1)).replace(b"\n", b"\r\n")
     )
     with sent.open("rb") as stdin, received.open("wb") as stdout:
@@ -77,9 +82,36 @@ async def test_a_line_that_is_no_message_is_answered_and_harms_no_other(tmp_path
         ("odd", "Invalid request"),
         (7, "Invalid request"),
         (None, "Invalid request"),
-        (None, "Too large: the limit is 67108864 bytes"),
+        *((id, "Too large: the limit is 4194304 bytes") for id in (None, 9, "z", None)),
     ]
     assert said(messages[-1]) == "2"
+
+
+async def test_arguments_reach_the_runtime_as_they_were_written():
+    async with serving("tests.mcp.shop:runtime") as process, shop.build() as rt:
+        process.stdin.write(lines(INITIALIZE))
+        await answers(process, 1)
+        for arguments in shop.PAYMENTS:
+            process.stdin.write(shop.payment(arguments) + b"\n")
+            assert (
+                said((await answers(process, 1))[2])
+                == (await rt.call("transfer", arguments)).content
+            )
+
+
+async def test_a_client_that_reads_nothing_gets_no_more_done_until_it_does():
+    requests = [call(id, "bulk", key="a") for id in range(2, 302)]
+    read, write = os.pipe()
+    async with serving("tests.mcp.shop:runtime", stdout=write) as process:
+        os.close(write)
+        process.stdin.write(lines(INITIALIZE, *requests))
+        with open(read, "rb") as output:  # Unlike the process's own stream, it reads only if asked.
+            await asyncio.to_thread(output.readline)
+            await asyncio.sleep(0.3)  # Time enough for the server to run every call, if it would.
+            began = time.time()
+            received = await asyncio.to_thread(lambda: [output.readline() for _ in requests])
+    ran_at = [float(said(json.loads(line)).split()[0]) for line in received]
+    assert sum(at < began for at in ran_at) < 100
 
 
 @pytest.mark.parametrize("ending", ["SIGTERM", "end of input"])

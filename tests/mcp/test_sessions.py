@@ -20,7 +20,7 @@ from tests.mcp.helpers import (
     status,
     text,
 )
-from toolrt import RunContext, ToolFlag, tool
+from toolrt import OutcomeUnknown, RunContext, ToolFlag, tool
 from toolrt.mcp import Identity, Server
 
 
@@ -71,7 +71,7 @@ async def test_a_session_header_means_nothing_without_a_handshake():
         on_http(Server(shop.build())) as url,
         connect(url, {"Mcp-Session-Id": "a"}, mode=STATELESS) as one,
     ):
-        assert await whoami(one) != await whoami(one)
+        assert (await whoami(one))["session"] is None  # Each request is a private conversation.
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ async def test_the_tenant_is_the_user_of_the_token(mode):
     ):
         one, same, other = [await whoami(client) for client in (one, same, other)]
     assert one["tenant"] == same["tenant"] != other["tenant"]
-    assert one["session"] != same["session"]
+    assert one["session"] != same["session"] if mode == "legacy" else one["session"] is None
 
 
 @both_eras
@@ -189,10 +189,43 @@ async def test_a_result_that_nobody_waits_for_is_logged_and_not_kept(caplog):
             assert conversation.take_updates() == []
         # The host started the runtime, so it is still open.
         assert (await runtime.call("add", {"a": 1})).output == 2
-    assert [line.split(" call_id")[0] for line in caplog.messages] == [
+    assert caplog.messages[0].startswith("call timed out")
+    assert [line.split(" call_id")[0] for line in caplog.messages[1:]] == [
         "result not delivered tool='book'",
         "result not delivered tool='overrun'",
     ]
+
+
+async def test_no_repeat_runs_until_the_client_has_been_told_of_an_unknown_outcome(caplog):
+    runtime, runs = shop.build(), []
+
+    @tool(on_duplicate="reject", duplicate_key="args")
+    async def wire(key: str, ctx: RunContext) -> None:
+        runs.append(await ctx.session.call("book", {"key": key}))
+        raise OutcomeUnknown
+
+    runtime.set_tools([*runtime.tools, wire])
+    async with Client(Server(runtime).sdk) as client:
+        await give_up(await begin(client, "wire", "a"))
+        await client.call_tool("release", {"key": "a"})
+        while "result not delivered" not in caplog.text:
+            await asyncio.sleep(0)
+        for expected in (1, 2):
+            assert status(await client.call_tool("wire", {"key": "a"})) == "unknown"
+            assert len(runs) == expected
+
+
+async def test_a_nested_result_that_its_body_left_is_not_kept():
+    @tool
+    async def hasty(ctx: RunContext) -> str:
+        ctx.session.submit("add", {"a": 1})
+        return ctx.session_id
+
+    runtime = shop.build()
+    runtime.set_tools([*runtime.tools, hasty])
+    async with Client(Server(runtime).sdk) as client:
+        assert runtime.session(text(await client.call_tool("hasty"))).take_updates() == []
+        assert runtime.stats()["add"].by_status == {"ok": 1}
 
 
 async def test_a_flood_of_progress_keeps_its_newest_and_a_nested_call_adds_none():

@@ -7,10 +7,10 @@ with requires_extra("mcp"):
     from toolrt.mcp._client.output import MCPText
     from toolrt.mcp._client.toolset import MCPToolset
     from toolrt.mcp._server.access import SharedToken
+    from toolrt.mcp._server.call import request_context
     from toolrt.mcp._server.http import App
     from toolrt.mcp._server.identity import Identity
     from toolrt.mcp._server.server import Server
-    from toolrt.mcp._server.service import request_context
     from toolrt.mcp._server.stdio import claim_stdio
     from toolrt.mcp._server.wire import declare
 

@@ -54,12 +54,16 @@ class Sender:
         self.max_redirects = client.max_redirects
         self._client = client
         self._headers = headers
+        # A toolrt server cuts a streamed answer to what the SDK's client takes. This takes more.
+        is_default = client.headers.get("user-agent", "").startswith("python-httpx2/")
+        self._agent = {"User-Agent": "toolrt"} if is_default else {}
         self._auth = auth or httpx2.USE_CLIENT_DEFAULT
         # With the timeout that a client has by default, any slow call would lose its answer.
         self._timeout = _TIMEOUT if client.timeout == _HTTPX_TIMEOUT else client.timeout
 
     def build_request(self, *args: Any, headers: Any = None, **options: Any) -> httpx2.Request:
-        merged = httpx2.Headers(self._headers)
+        merged = httpx2.Headers(self._agent)
+        merged.update(self._headers)
         merged.update(headers)
         return self._client.build_request(*args, headers=merged, timeout=self._timeout, **options)
 

@@ -2,12 +2,15 @@
 
 import hmac
 import ipaddress
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.transport_security import TransportSecuritySettings
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 Auth: TypeAlias = TokenVerifier | Literal["upstream"] | None
 
@@ -47,7 +50,8 @@ class Access:
             raise ValueError("Answering to other host names needs auth=, or --token-env.")
         self._oauth = oauth
         self._hosts = hosts
-        self._origins = origins
+        local = [f"{scheme}://{host}" for scheme in ("http", "https") for host in _LOOPBACK]
+        self._origins = [*_on_any_port(local), *origins]
 
     def check_address(self, host: str) -> None:
         if self.is_open and host != "localhost" and is_loopback(host) is not True:
@@ -58,10 +62,9 @@ class Access:
 
     def sdk_options(self, own_hosts: Sequence[str]) -> dict[str, Any]:
         """Give the arguments for the SDK's app, whose host and origin checks are always on."""
-        local = [f"{scheme}://{host}" for scheme in ("http", "https") for host in _LOOPBACK]
         security = TransportSecuritySettings(
             allowed_hosts=_on_any_port([*_LOOPBACK, *own_hosts, *self._hosts]),
-            allowed_origins=[*_on_any_port(local), *self._origins],
+            allowed_origins=self._origins,
         )
         settings = self._oauth
         if settings is None and self._verifier is not None:
@@ -70,6 +73,24 @@ class Access:
                 {"issuer_url": "http://localhost", "resource_server_url": None}
             )
         return {"transport_security": security, "auth": settings, "token_verifier": self._verifier}
+
+    def with_cors(self, app: ASGIApp) -> ASGIApp:
+        """Let a browser use the app from the origins that the SDK admits."""
+        return CORSMiddleware(
+            app,
+            allow_origin_regex="(?i)" + "|".join(map(_origin_pattern, self._origins)),
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["Mcp-Session-Id", "WWW-Authenticate"],
+        )
+
+
+def _origin_pattern(origin: str) -> str:
+    if origin.endswith(":*"):
+        return re.escape(origin[:-1]) + "[0-9]+"
+    if origin.endswith("://*") and origin.lower() not in ("http://*", "https://*"):
+        return re.escape(origin[:-1]) + ".*"
+    return re.escape(origin)
 
 
 def is_loopback(host: str) -> bool | None:

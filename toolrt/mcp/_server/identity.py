@@ -5,6 +5,7 @@ which would then cancel each other's calls and read each other's results. A TCP 
 one call at a time, and behind a proxy those of many clients. So a session is named, or is None.
 """
 
+import hashlib
 import inspect
 import json
 import re
@@ -53,6 +54,11 @@ def new_session_id() -> str:
     return f"mcp_{secrets.token_hex(16)}"
 
 
+def digest(secret: str) -> str:
+    """Logs and stores show a session's id, so it must not be what a client would send."""
+    return hashlib.sha256(secret.encode()).hexdigest()[:32]
+
+
 def has_handshake(ctx: Context) -> bool:
     return ctx.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS
 
@@ -63,7 +69,7 @@ def connection_of(ctx: Context) -> str | None:
         return str(ctx.lifespan_context)
     # The SDK vouches for this header only in the revisions that have it.
     if has_handshake(ctx) and (issued := ctx.request.headers.get("mcp-session-id")):
-        return f"mcp_{issued}"
+        return f"mcp_{digest(issued)}"
     return None
 
 
@@ -89,11 +95,11 @@ def _within(session: str | None, ctx: Context) -> str | None:
 
     A digest can be guessed, so it only divides the caller's own session, and never stands for one.
     """
-    if session is None or (digest := (ctx.meta or {}).get(CONVERSATION)) is None:
+    if session is None or (part := (ctx.meta or {}).get(CONVERSATION)) is None:
         return session
-    if not isinstance(digest, str) or not _DIGEST.fullmatch(digest):
+    if not isinstance(part, str) or not _DIGEST.fullmatch(part):
         raise MCPError(INVALID_PARAMS, f"{CONVERSATION} must be 32 lower-case hexadecimal digits")
-    return f"{session}/{digest}"
+    return f"{session}/{part}"
 
 
 def _named_by_client(request: Request) -> str | None:
@@ -102,7 +108,7 @@ def _named_by_client(request: Request) -> str | None:
     if not _SESSION_NAME.fullmatch(name):
         rule = "16 to 128 ASCII characters without spaces, such as a random UUID"
         raise MCPError(INVALID_PARAMS, f"The {SESSION_HEADER} header must be {rule}")
-    return f"mcp_named_{name}"  # Never the id of a connection, or of a session of the host's.
+    return f"mcp_named_{digest(name)}"  # Never the id of a connection, or of the host's session.
 
 
 def needs_session(tool: Tool[Any, Any, Any], tenant: str | None) -> bool:

@@ -1,12 +1,17 @@
-"""One run of a server: the sessions that it has open, and their drain."""
+"""One run of a server: its open sessions, their drain, and the wait for its last answers."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from toolrt import ClosedError, Runtime, Session
+import anyio
+
+from toolrt import ClosedError, Runtime, Session, Status, ToolResult
+
+# How long a client that is slow to read may hold up an exit, once the calls have ended.
+FLUSH_SECONDS = 5.0
 
 
 class Life:
@@ -37,8 +42,17 @@ class Life:
         self._sessions.add(session)
 
     async def close(self, session: Session) -> None:
+        """Close a request's session, and keep none of its nested results, which no client gets."""
+
+        def is_stranded(result: ToolResult) -> bool:
+            if result.parent is None or result.status is Status.UNKNOWN:
+                return False
+            return all(call.call_id != result.parent for call in session.in_flight())
+
         try:
+            session.take_updates(is_stranded)  # Before a coordinator is given them.
             await session.aclose()
+            session.take_updates(is_stranded)
         finally:
             self._sessions.discard(session)
 
@@ -73,3 +87,25 @@ class Life:
         self.stop()
         while self._tasks:
             await asyncio.wait(self._tasks)
+
+
+class Unanswered:
+    """Lets a transport wait for its last answers to leave."""
+
+    def __init__(self) -> None:
+        self._requests: set[Hashable] = set()
+        self._none = asyncio.Event()
+        self._none.set()
+
+    def add(self, request: Hashable) -> None:
+        self._requests.add(request)
+        self._none.clear()
+
+    def discard(self, request: Hashable) -> None:
+        self._requests.discard(request)
+        if not self._requests:
+            self._none.set()
+
+    async def wait(self, timeout: float = FLUSH_SECONDS) -> None:
+        with anyio.move_on_after(timeout):
+            await self._none.wait()

@@ -19,7 +19,7 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSI
 from opentelemetry import trace
 
 from toolrt import Runtime, Tool, Toolset
-from toolrt.mcp._server import http, stdio, wire
+from toolrt.mcp._server import http, stdio, tasks, wire
 from toolrt.mcp._server.access import Access, Auth
 from toolrt.mcp._server.approval import Replies
 from toolrt.mcp._server.changes import Changes
@@ -66,6 +66,8 @@ class Server:
         self.runtime: Runtime = tools if isinstance(tools, Runtime) else Runtime(tools)
         self.runtime.session(None, max_in_flight=max_in_flight)  # Raises now if it is wrong.
         self._access = Access(auth, oauth, allowed_hosts, allowed_origins)
+        # Parsed, a message can take seventy times its size.
+        self._max_message_bytes = max(4 << 20, 2 * self.runtime.max_argument_bytes)
         sealing = RequestStateSecurity.ephemeral()
         if approval_keys:
             sealing = RequestStateSecurity(keys=approval_keys)
@@ -87,6 +89,7 @@ class Server:
         add("server/discover", types.RequestParams, self._discover)
         add("tools/list", types.PaginatedRequestParams, self._service.list_tools)
         add("tools/call", types.CallToolRequestParams, self._service.call_tool)
+        self._service.tasks.add_methods(self.sdk)
         self.sdk.middleware[:] = [changes, *map(_while_tracing, self.sdk.middleware)]
         self.sdk.middleware.append(RequestStateBoundary(sealing, default_audience=name))
 
@@ -96,7 +99,7 @@ class Server:
         `ready` is called once the runtime has started.
         """
         stdio.claim_stdio()  # Before a toolset's set-up can print.
-        await self._serve(partial(stdio.serve, self.sdk, ready))
+        await self._serve(partial(stdio.serve, self.sdk, self._max_message_bytes, ready))
 
     async def serve_http(
         self,
@@ -115,14 +118,14 @@ class Server:
         """
         self._access.check_address(host)
         name = f"[{host}]" if ":" in host else host
-        app = http.App(self.sdk, self._running, self._access, path, [name])
+        app = http.App(self.sdk, self._running, self._access, self._max_message_bytes, path, [name])
         with http.listen(host, port) as listener:
             url = f"http://{name}:{listener.getsockname()[1]}{path}"
             await self._serve(partial(http.serve, app, listener, partial(ready, url)))
 
     def asgi(self, path: str = "/mcp") -> http.App:
         """Give an ASGI app that serves streamable HTTP, to run or to mount."""
-        return http.App(self.sdk, self._running, self._access, path)
+        return http.App(self.sdk, self._running, self._access, self._max_message_bytes, path)
 
     def stop(self, timeout: float | None = None) -> None:
         """Begin to drain: refuse new calls, cancel the CANCELLABLE ones, and answer the rest.
@@ -191,7 +194,10 @@ class Server:
         versions = HANDSHAKE_PROTOCOL_VERSIONS if handshake else MODERN_PROTOCOL_VERSIONS
         return types.DiscoverResult(
             supported_versions=list(versions),
-            capabilities=self.sdk.get_capabilities(protocol_version=ctx.protocol_version),
+            capabilities=self.sdk.get_capabilities(
+                extensions={**self.sdk.extensions, tasks.EXTENSION: {}},
+                protocol_version=ctx.protocol_version,
+            ),
             instructions=self.sdk.instructions,
         )
 
@@ -206,14 +212,14 @@ class Server:
 
     @cached_property
     def _schemas(self) -> dict[str, Any]:
-        declared = map(wire.declaration, self.runtime.tools)
-        return {tool["name"]: tool["inputSchema"] for tool in declared}
+        return {wire.name_of(tool): tool.json_schema for tool in self.runtime.tools}
 
     def _schema_of(self, name: str) -> Mapping[str, Any] | None:
         return self._schemas.get(name)
 
     def _forget_schemas(self) -> None:
         vars(self).pop("_schemas", None)
+        self._service.forget_tools()
 
 
 def _while_tracing(spans: ServerMiddleware[Any]) -> ServerMiddleware[Any]:

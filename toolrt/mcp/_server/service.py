@@ -1,11 +1,14 @@
 """Answers `tools/list` and `tools/call`.
 
-Each request opens a session of its own. Those with one tenant and id are one conversation, so
-policies hold between them, and nothing is kept for a client that has no request in flight.
+Each call opens a session of its own. Those with one tenant and id are one conversation, so
+policies hold between them, and no result is kept for a client that has no way to ask for it.
 """
 
+import secrets
+import time
 from collections.abc import Collection
-from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
 
 import anyio
 import mcp_types as types
@@ -13,18 +16,9 @@ from mcp import MCPError
 from mcp.server.context import HandlerResult
 from mcp.shared.inbound import decode_header_value
 
-from toolrt import (
-    CallHandle,
-    ClosedError,
-    Runtime,
-    Session,
-    Status,
-    ToolCall,
-    ToolResult,
-    _log,
-    portable_name,
-)
-from toolrt.mcp._server import approval, wire
+from toolrt import ClosedError, Runtime, Session, Status, Tool, ToolCall, ToolResult, portable_name
+from toolrt.mcp._server import approval, arguments, http, tasks, wire
+from toolrt.mcp._server.call import REPLY_SECONDS, ServedCall
 from toolrt.mcp._server.identity import (
     SESSION_HEADER,
     Context,
@@ -36,19 +30,18 @@ from toolrt.mcp._server.identity import (
     new_session_id,
 )
 from toolrt.mcp._server.life import Life
-from toolrt.mcp._server.progress import reply_with_progress
+from toolrt.mcp._server.output import Output
 
 _NO_SESSION = (
     "{name} did not run. It has to recognise repeated calls, and this request does not say which "
     "conversation it is part of. The client must connect with a handshake (MCP 2025-11-25), or "
     f"send a {SESSION_HEADER} header with a random id for each conversation."
 )
-_request: ContextVar[Context | None] = ContextVar("toolrt MCP request", default=None)
-
-
-def request_context() -> Context | None:
-    """In a body, give the SDK's context for the MCP request that made the call, if one did."""
-    return _request.get()
+_NOT_ASKING = (
+    "{name} is not waiting for this input, and may or may not have taken effect. Its question was "
+    "answered already, has expired, or came from another worker: keep each client on one worker."
+)
+_ASKING = "asking "  # Begins the `requestState` of a body's questions. Any other is an approval's.
 
 
 class Service:
@@ -64,6 +57,13 @@ class Service:
         self._identify = identify
         self._max_in_flight = max_in_flight
         self._replies = replies
+        self.tasks = tasks.Tasks(runtime, identify, self._output_of)
+        self._tools: dict[str, Tool] = {}  # By portable name. Filled as calls need them.
+        # Calls that wait for their client to come back with input, by tenant and `requestState`.
+        self._asking: dict[tuple[str | None, str], tuple[ServedCall, anyio.CancelScope]] = {}
+
+    def forget_tools(self) -> None:
+        self._tools.clear()
 
     async def needs_handshake(self, ctx: Context) -> bool:
         """Whether this client has no session, and is offered a tool that needs one."""
@@ -84,80 +84,136 @@ class Service:
 
     async def call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> HandlerResult:
         who = await identity_of(ctx, self._identify)
+        if params.request_state is not None and params.request_state.startswith(_ASKING):
+            return await self._resume(ctx, params, who.tenant, params.request_state)
         if (withheld := self._withheld(who)) and portable_name(params.name) in withheld:
             return wire.failure(_NO_SESSION.format(name=params.name), Status.REJECTED.value)
+        takes_tasks = tasks.are_offered(ctx)
+        session = self._session(who, withheld, takes_tasks)
+        if (tool := self._tool(session, params.name)) is not None and wire.needs_task(tool):
+            tasks.require_offer(ctx, tool.name)
         # The JSON-RPC id is no call id: clients reuse it, and a repeat would be a redelivery.
         call_id, approved = self._replies.take(params, who.tenant)
+        sent = await arguments.as_sent(ctx, params.arguments)
+        request = ToolCall(params.name, sent, call_id, approved=approved)
+        began = time.monotonic()
         try:
-            result = await self._run(ctx, self._session(who, withheld), params, call_id, approved)
-            if result.status is Status.NEEDS_APPROVAL and call_id is None and approval.can_ask(ctx):
+            await self.life.open(session)
+            call = ServedCall(self.life, session, ctx, request)
+            outcome = await self._wait(call)
+            if call_id is None and _needs_approval(outcome) and approval.can_ask(ctx):
+                call_id = call.handle.call_id
                 if not has_handshake(ctx):
-                    return approval.question(params, result.call_id, who.tenant)
+                    return approval.question(params, call_id, who.tenant)
                 with anyio.CancelScope() as asking, self.life.on_stop(asking.cancel):
                     approved = await approval.ask(ctx, params)
                 if approved is not None:
-                    session = self._session(who, withheld)
-                    result = await self._run(ctx, session, params, result.call_id, approved)
+                    await self.life.open(session := self._session(who, withheld))
+                    request = replace(request, call_id=call_id, approved=approved)
+                    call = ServedCall(self.life, session, ctx, request)
+                    call.may_have_streamed = True
+                    outcome = await self._wait(call)
         except ClosedError:
             text = "The tool did not run, because the server is shutting down."
             return wire.failure(text, Status.OVERLOADED.value)
-        if result.status is Status.UNKNOWN_TOOL:
-            raise MCPError(types.INVALID_PARAMS, wire.encodable(result.content))
-        return wire.answer(result, ctx.protocol_version)
+        return _answer(call, outcome, None if tool is None else wire.output_of(tool), began)
 
-    def _session(self, who: Identity, withheld: Collection[str] = ()) -> Session:
+    async def _wait(self, call: ServedCall) -> ToolResult | dict[str, Any]:
+        """Give the call's result, or else the answer that leaves it to a later request."""
+        life = self.life
+        try:
+            reply = await call.reply()
+            if reply is None:
+                return self._put_questions(call)
+            if reply.status is Status.RUNNING:
+                try:
+                    return await self.tasks.create(life, call, reply)
+                except ClosedError:  # No poll would be answered, but a drain waits for this.
+                    reply = await call.handle.result()
+        except BaseException:
+            call.cancel()
+            life.spawn(call.see_out())
+            raise
+        if reply.final:
+            await life.close(call.session)
+        else:
+            life.spawn(call.see_out())
+        return reply
+
+    def _put_questions(self, call: ServedCall) -> dict[str, Any]:
+        life, state = self.life, _ASKING + secrets.token_hex(16)
+        key, waiting = (call.session.tenant, state), anyio.CancelScope()
+        self._asking[key] = call, waiting
+
+        async def wait_for_client() -> None:
+            with waiting, life.on_stop(waiting.cancel):
+                await anyio.sleep(REPLY_SECONDS)
+            if self._asking.pop(key, None) is not None:
+                call.cancel()
+                await call.see_out()
+
+        life.spawn(wait_for_client())
+        questions = {"inputRequests": dict(call.questions)} if call.questions else {}
+        return {"resultType": "input_required", "requestState": state, **questions}
+
+    async def _resume(
+        self, ctx: Context, params: types.CallToolRequestParams, tenant: str | None, state: str
+    ) -> HandlerResult:
+        """The client has repeated its request with the replies. The body goes on where it was."""
+        if (found := self._asking.pop((tenant, state), None)) is None:
+            return wire.failure(_NOT_ASKING.format(name=params.name), Status.UNKNOWN.value)
+        call, waiting = found
+        waiting.cancel()
+        call.request, began = ctx, time.monotonic()
+        for key, reply in (params.input_responses or {}).items():
+            call.answer(key, reply.model_dump(by_alias=True, exclude_none=True))
+        output = self._output_of(call.session, params.name)
+        return _answer(call, await self._wait(call), output, began)
+
+    def _session(
+        self, who: Identity, withheld: Collection[str] = (), takes_tasks: bool = False
+    ) -> Session:
         session = self._runtime.session(
-            who.session or new_session_id(),
+            # Without a name it is private, and leaves nothing behind that a poll could fetch.
+            who.session or (new_session_id() if takes_tasks else None),
             tenant=who.tenant,
             userdata=self._runtime.userdata if who.userdata is None else who.userdata,
-            background=False,
+            background=takes_tasks,
+            detach=takes_tasks,
             max_in_flight=self._max_in_flight,
         )
         if withheld:  # Or a body could reach them with a nested call.
             session.set_tools([t for t in session.tools if portable_name(t.name) not in withheld])
         return session
 
+    def _tool(self, session: Session, name: str) -> Tool | None:
+        if (tool := self._tools.get(name := portable_name(name))) is None:
+            self._tools |= {portable_name(tool.name): tool for tool in session.tools}
+            tool = self._tools.get(name)
+        return tool
+
+    def _output_of(self, session: Session, name: str) -> Output | None:
+        tool = self._tool(session, name)
+        return None if tool is None else wire.output_of(tool)
+
     def _withheld(self, who: Identity) -> set[str]:
         """The portable names of the tools that must not run, as their policies would not hold."""
         offered = self._session(who).tools if who.session is None else ()
         return {portable_name(tool.name) for tool in offered if needs_session(tool, who.tenant)}
 
-    async def _run(
-        self,
-        ctx: Context,
-        session: Session,
-        params: types.CallToolRequestParams,
-        call_id: str | None,
-        approved: bool | None,
-    ) -> ToolResult:
-        life = self.life
-        await life.open(session)
-        outer = _request.set(ctx)
-        handle = session.submit(ToolCall(params.name, params.arguments, call_id, approved=approved))
-        _request.reset(outer)
-        try:
-            if ctx.meta is not None and ctx.meta.get("progress_token") is not None:
-                reply = await reply_with_progress(handle, ctx.session)
-            else:
-                reply = await handle.reply()
-        except BaseException:
-            handle.interrupt()
-            life.spawn(_see_out(life, session, handle))
-            raise
-        if reply.final:
-            await life.close(session)
-        else:
-            life.spawn(_see_out(life, session, handle))
-        return reply
+
+def _needs_approval(outcome: object) -> bool:
+    return isinstance(outcome, ToolResult) and outcome.status is Status.NEEDS_APPROVAL
 
 
-async def _see_out(life: Life, session: Session, handle: CallHandle) -> None:
-    """End a call whose client has stopped waiting. Its session stays open for its nested calls."""
-    try:
-        await handle.reply()  # Taken, like the result, so that neither piles up.
-        result = await handle.result()
-    finally:
-        await life.close(session)
-    log = _log.info if result.status is Status.CANCELLED else _log.warning
-    about = {"tool": result.name, "call_id": result.call_id, "status": result.status.value}
-    log("result not delivered", None, **about, session_id=session.id, tenant=session.tenant)
+def _answer(
+    call: ServedCall, outcome: ToolResult | dict[str, Any], output: Output | None, began: float
+) -> dict[str, Any]:
+    if not isinstance(outcome, ToolResult):
+        return outcome
+    if outcome.status is Status.UNKNOWN_TOOL:
+        raise MCPError(types.INVALID_PARAMS, wire.encodable(outcome.content))
+    request, version = call.request.request, call.request.protocol_version
+    if request is not None and (limit := http.answer_limit(request, call.may_have_streamed, began)):
+        return wire.answer_within(limit, outcome, version, output)
+    return wire.answer(outcome, version, output)

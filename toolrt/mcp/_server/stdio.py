@@ -7,6 +7,7 @@ input ends, and visits a thread three times for each call.
 import asyncio
 import json
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -22,15 +23,21 @@ from mcp.server.runner import serve_loop
 from mcp.shared.message import SessionMessage
 
 from toolrt import _log
+from toolrt.mcp._server import arguments
 from toolrt.mcp._server.descriptor import Descriptor
-from toolrt.mcp._server.life import Life
-from toolrt.mcp._server.unanswered import FLUSH_SECONDS, Unanswered
+from toolrt.mcp._server.life import FLUSH_SECONDS, Life, Unanswered
 
-MAX_LINE_BYTES = 64 << 20
 _MESSAGES = types.jsonrpc_message_adapter
 _BACKLOG_BYTES = 1 << 20
+_BURST = 16  # Requests that begin together, before their answers can show that there is no room.
 # After the input ends, for requests that were piped in. The official client signals at 2 seconds.
 _LAST_REQUESTS_SECONDS = 1.0
+# Of a line that is too long, the two ends are kept. Clients write a request's id at one of them.
+_END_BYTES = 512
+_ID = rb'"id"\s*:\s*(-?\d{1,30}|"[ !#-\[\]-~]*")'
+_OTHERS = rb'(?:\s*,?\s*"(?:jsonrpc|method)"\s*:\s*"[^"]*")*'
+_ID_FIRST = re.compile(rb"\s*\{" + _OTHERS + rb"\s*,?\s*" + _ID + rb"\s*,")
+_ID_LAST = re.compile(rb",\s*" + _ID + _OTHERS + rb"\s*\}\s*$")
 
 
 @cache
@@ -49,13 +56,13 @@ def claim_stdio() -> tuple[int, int]:
     return wire
 
 
-async def serve(sdk: Server[Any], ready: Callable[[], object], life: Life) -> None:
+async def serve(sdk: Server[Any], limit: int, ready: Callable[[], object], life: Life) -> None:
     """Serve until the input ends or the server is stopped, and then drain."""
     input_fd, output_fd = claim_stdio()
     unanswered = Unanswered()
     with Descriptor(input_fd) as source, Descriptor(output_fd) as sink:
         writer = _Writer(sink, unanswered, life.stop)
-        reader = _Reader(source, unanswered, writer, life.stop)
+        reader = _Reader(source, limit, unanswered, writer, life.stop)
         async with anyio.create_task_group() as group:
             group.start_soon(writer.run)
             group.start_soon(_run, sdk, reader, writer)
@@ -92,10 +99,13 @@ class _Writer(ObjectSendStream[SessionMessage]):
         self._filled = asyncio.Event()
         self._broken = False
 
-    async def send(self, item: SessionMessage) -> None:
-        message = item.message
+    async def wait_for_room(self) -> None:
         while len(self._buffer) > _BACKLOG_BYTES:
             await self.flushed.wait()
+
+    async def send(self, item: SessionMessage) -> None:
+        message = item.message
+        await self.wait_for_room()
         self._buffer += _MESSAGES.dump_json(message, by_alias=True, exclude_unset=True)
         self._buffer += b"\n"
         if self.flushed.is_set():  # Nothing is ahead of it, so it need not wait for `run`.
@@ -126,9 +136,15 @@ class _Writer(ObjectSendStream[SessionMessage]):
 
 class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
     def __init__(
-        self, source: Descriptor, unanswered: Unanswered, writer: _Writer, stop: Callable[[], None]
+        self,
+        source: Descriptor,
+        limit: int,
+        unanswered: Unanswered,
+        writer: _Writer,
+        stop: Callable[[], None],
     ) -> None:
         self._source = source
+        self._limit = limit  # Of a line, in bytes.
         self._unanswered = unanswered
         self._writer = writer
         self._stop = stop
@@ -147,7 +163,13 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
         while True:
             while not self._lines:
                 await self._read()
+            if not len(self._lines) % _BURST:
+                await asyncio.sleep(0)
+            await self._writer.wait_for_room()  # A client that reads nothing gets no more done.
             line = self._lines.popleft()
+            if len(line) > self._limit:
+                await self._writer.send(SessionMessage(_too_large(line, self._limit)))
+                continue
             try:
                 message = _parse(line)
             except ValueError:
@@ -162,6 +184,7 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
                     params={"requestId": int() | str() as given_up},
                 ):
                     self._unanswered.discard(given_up)
+            arguments.line.set(line)
             return SessionMessage(message)
 
     async def _read(self) -> None:
@@ -175,8 +198,8 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
             await anyio.sleep_forever()  # An end of stream would make the SDK drop the answers.
         chunk = chunk or b"\n"
         first, *others = chunk.split(b"\n") if b"\n" in chunk else [chunk]  # `in` is far faster.
-        if len(self._partial) <= MAX_LINE_BYTES:
-            self._partial += first
+        self._partial += first
+        del self._partial[self._limit : -_END_BYTES]
         if others:
             self._lines += self._partial, *others[:-1]
             self._partial = bytearray(others[-1])
@@ -186,8 +209,6 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
 
 
 def _parse(line: bytes | bytearray) -> types.JSONRPCMessage:
-    if len(line) > MAX_LINE_BYTES:
-        raise ValueError("too long")
     message = _MESSAGES.validate_json(line, by_name=False)
     if isinstance(message, types.JSONRPCNotification) and "id" in json.loads(line):
         raise ValueError("a request with a bad id, which passes for a notification")
@@ -196,17 +217,28 @@ def _parse(line: bytes | bytearray) -> types.JSONRPCMessage:
 
 def _refusal(line: bytes | bytearray) -> types.JSONRPCError | None:
     """Answer a line that is no message, under its id if it has one, so that nobody waits."""
-    if len(line) <= MAX_LINE_BYTES and not line.strip():
+    if not line.strip():
         return None
     request_id, code, text = None, types.PARSE_ERROR, "Parse error"
-    if len(line) > MAX_LINE_BYTES:
-        code, text = types.INVALID_REQUEST, f"Too large: the limit is {MAX_LINE_BYTES} bytes"
-    else:
-        with suppress(ValueError, RecursionError):
-            sent = json.loads(line.decode(errors="replace"))
-            code, text = types.INVALID_REQUEST, "Invalid request"
-            match sent:
-                case {"method": _, "id": int() | str() as found} if str(found).isprintable():
-                    request_id = None if isinstance(found, bool) else found
+    with suppress(ValueError, RecursionError):
+        sent = json.loads(line.decode(errors="replace"))
+        code, text = types.INVALID_REQUEST, "Invalid request"
+        match sent:
+            case {"method": _, "id": int() | str() as found} if str(found).isprintable():
+                request_id = None if isinstance(found, bool) else found
+    return _error(request_id, code, text)
+
+
+def _too_large(line: bytes | bytearray, limit: int) -> types.JSONRPCError:
+    head, tail = bytes(line[:_END_BYTES]), bytes(line[-_END_BYTES:])
+    found = _ID_FIRST.match(head) or _ID_LAST.search(tail)
+    request_id = None
+    if found is not None and b'"method"' in head + tail:  # A reply's id is one of the server's.
+        with suppress(ValueError):
+            request_id = json.loads(found[1])
+    return _error(request_id, types.INVALID_REQUEST, f"Too large: the limit is {limit} bytes")
+
+
+def _error(request_id: int | str | None, code: int, text: str) -> types.JSONRPCError:
     error = types.ErrorData(code=code, message=text)
     return types.JSONRPCError(jsonrpc="2.0", id=request_id, error=error)

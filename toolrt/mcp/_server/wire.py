@@ -1,22 +1,45 @@
 """Tools and results in MCP's form, as plain data: the SDK validates whatever a handler returns."""
 
+import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 from mcp_types.version import LATEST_MODERN_VERSION, is_version_at_least
 from pydantic_core import from_json
 
 from toolrt import Media, Tool, ToolResult, portable_name
 from toolrt.mcp._relay import DECLARED, STATUS
+from toolrt.mcp._server.output import TEXT, Output
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_NONE: Any = object()
+_MISFIT = "{name} succeeded, but its result does not fit its output schema. Do not retry.\n{text}"
+_TOO_LARGE = "\n[Cut off, as the client takes no more than {limit} bytes.]\n"
+_outputs: WeakKeyDictionary[Tool[Any, Any, Any], Output | None] = WeakKeyDictionary()
 
 
 def name_of(tool: Tool[Any, Any, Any]) -> str:
     return tool.name if _NAME.fullmatch(tool.name) else portable_name(tool.name)
+
+
+def output_of(tool: Tool[Any, Any, Any]) -> Output | None:
+    if tool not in _outputs:
+        schema = tool.output_schema
+        # Another server's schema goes on as it came, unless toolrt may answer in that one's place.
+        exact = "name" in tool.metadata.get(DECLARED, {}) and not tool.remember
+        output = None if schema is None else Output(schema, exact)
+        _outputs[tool] = None if output is None or output.schema is None else output
+    return _outputs[tool]
+
+
+def needs_task(tool: Tool[Any, Any, Any]) -> bool:
+    execution = tool.metadata.get(DECLARED, {}).get("execution", {})
+    return bool(execution.get("taskSupport") == "required")
 
 
 def declare(tools: Iterable[Tool[Any, Any, Any]]) -> list[dict[str, Any]]:
@@ -40,12 +63,21 @@ def declaration(tool: Tool[Any, Any, Any], version: str = LATEST_MODERN_VERSION)
     own = {"readOnlyHint": tool.read_only, "idempotentHint": tool.idempotent}
     if hints := {**hints, **{hint: True for hint, holds in own.items() if holds}}:
         declared["annotations"] = hints
-    if given and (output := tool.output_schema) is not None:
-        if is_version_at_least(version, "2026-07-28"):
-            declared["outputSchema"] = output
-        elif output.get("type") == "object":
-            declared["outputSchema"] = _without_booleans(output)
+    declared.pop("execution", None)  # It would offer the tasks of 2025-11-25.
+    if (schema := _schema_in(version, output_of(tool))) is not None:
+        declared["outputSchema"] = schema if _is_modern(version) else _without_booleans(schema)
     return declared
+
+
+def _is_modern(version: str) -> bool:
+    return is_version_at_least(version, "2026-07-28")
+
+
+def _schema_in(version: str, output: Output | None) -> dict[str, Any] | None:
+    """Output schemas came in 2025-06-18, and until 2026 described only objects."""
+    if output is None or output.schema is None or not is_version_at_least(version, "2025-06-18"):
+        return None
+    return output.schema if _is_modern(version) or output.schema.get("type") == "object" else None
 
 
 def _without_booleans(schema: dict[str, Any]) -> dict[str, Any]:
@@ -59,27 +91,63 @@ def _without_booleans(schema: dict[str, Any]) -> dict[str, Any]:
     return schema | {"properties": properties}
 
 
-def answer(result: ToolResult, version: str) -> dict[str, Any]:
+def answer(
+    result: ToolResult, version: str, output: Output | None = None, value: Any = _NONE
+) -> dict[str, Any]:
+    """`value` is the structured content, if it is not to be read from the result."""
     text = encodable(result.content)
     if result.is_error:
         return failure(text, result.status.value)
     blocks = [_block(part, version) for part in result.parts]
     if not (blocks and isinstance(result.output, Media)):  # Else the text is only a placeholder.
         blocks.insert(0, {"type": "text", "text": text})
-    answer = {"resultType": "complete", "content": blocks, "isError": False}
-    any_value = is_version_at_least(version, "2026-07-28")
-    if isinstance(source := result.source, dict) and "content" in source:
-        # Another server's result goes on as it came.
+    is_relayed = isinstance(source := result.source, dict) and "content" in source
+    if is_relayed:  # Another server's result goes on as it came.
         if is_version_at_least(version, "2025-06-18") and _is_whole(result.content, source):
-            answer["content"] = source["content"]
-        structured = source.get("structuredContent")
-        if isinstance(structured, dict) or (any_value and structured is not None):
-            answer["structuredContent"] = structured
-    elif not isinstance(result.output, str) and (any_value or text.startswith("{")):
+            blocks = source["content"]
+        value = source.get("structuredContent", _NONE)
+    elif not isinstance(result.output, str) and (text.startswith("{") or _is_modern(version)):
         with suppress(ValueError):  # It is prose, has been cut off, or is nested too deeply.
             # Read at its depth in the message, as the SDK's client drops one that it cannot parse.
-            [[answer["structuredContent"]]] = from_json(f"[[{text}]]")
+            [[value]] = from_json(f"[[{text}]]")
+    if value is not _NONE and not isinstance(value, dict) and not _is_modern(version):
+        value = _NONE
+    if output is not None and _schema_in(version, output) is not None:  # noqa: SIM102
+        if value is _NONE or not (is_relayed or output.admits(value)):
+            if _is_modern(version) and output.admits(text):
+                value = text
+            elif not output.admits(value := {TEXT: text}):  # The client would raise, and drop it.
+                return failure(_MISFIT.format(name=result.name, text=text), result.status.value)
+    answer = {"resultType": "complete", "content": blocks, "isError": False}
+    if value is not _NONE:
+        answer["structuredContent"] = value
     return answer
+
+
+def answer_within(
+    limit: int, result: ToolResult, version: str, output: Output | None
+) -> dict[str, Any]:
+    """Answer in `limit` bytes. Large structured content or media goes first, and then text."""
+    fitted = answer(result, version, output)
+    if _size(fitted) <= limit:
+        return fitted
+    value = fitted.get("structuredContent", _NONE)
+    if value is not _NONE and _size(value) > limit // 2:
+        value = _NONE
+    parts = result.parts if sum(len(part.data) for part in result.parts) < limit // 4 else ()
+    text, notice = result.content, _TOO_LARGE.format(limit=limit)
+    kept, content = len(text), text if parts == result.parts else text + notice
+    while True:
+        plain = replace(result, content=content, output=content, parts=parts, source=None)
+        fitted = answer(plain, version, output, value)
+        if (size := _size(fitted)) <= limit or not kept:
+            return fitted
+        kept = int(kept * 0.98 * limit / size)
+        content = text[: kept - kept // 2] + notice + text[len(text) - kept // 2 :]
+
+
+def _size(value: Any) -> int:
+    return len(json.dumps(value, separators=(",", ":")))
 
 
 def _is_whole(content: str, source: dict[str, Any]) -> bool:
