@@ -22,7 +22,7 @@ def program(name):
     """Find one of the official Node programs. In CI, lacking it is a failure."""
     if (path := shutil.which(name)) is None:
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"{name} is not on PATH: see 'Running the tests' in docs/mcp.md")
+        give_up(f"{name} is not on PATH: see docs/contributing.md")
     return path
 
 

@@ -20,7 +20,7 @@ PAYMENTS = [
 def payment(arguments, meta="{}"):
     """A request that no client would write, as each of them parses its arguments first."""
     params = (
-        f'{{"_meta":{meta},"arguments":{{}}, "\\u0061rguments": {arguments},"name":"transfer"}}'
+        f'{{"_meta":{meta},"a":{{"arguments":{{}}}},"arguments": {arguments},"name":"transfer"}}'
     )
     return f'{{"jsonrpc": "2.0", "params": {params}, "id": 2, "method": "tools/call"}}'.encode()
 

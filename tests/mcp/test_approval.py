@@ -53,6 +53,14 @@ async def test_an_approval_counts_once_and_only_for_what_was_asked():
         assert await runs(client) == 1
 
 
+@both_eras
+async def test_an_approval_needs_the_state_that_the_server_sealed(mode):
+    async with Client(Server(shop.build()).sdk, mode=mode) as client:
+        with pytest.raises(MCPError, match="requestState"):
+            await refund(client, input_responses=YES, request_state='["1", null]')
+        assert await runs(client) == 0
+
+
 async def test_an_approval_counts_only_for_the_tenant_that_was_asked():
     def identify(request, token):
         return Identity(tenant=request.headers["user"])

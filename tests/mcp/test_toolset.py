@@ -77,7 +77,9 @@ async def test_policies_cancels_progress_changes_and_media_over_http(mode):
             rt.subscribe(events.append)
             assert (await rt.call("export")).content == "exported"
             reports = [(e.done, e.total) for e in events if isinstance(e, CallProgress)]
-            assert reports == [(0, None), (5, 10), (5.001, 10), (5.002, 10), (10, 10)]
+            assert reports[:4] == [(0, None), (5, 10), (5.001, 10), (5.002, 10)]
+            # In 2026 its update makes the call a task, whose progress is only a message.
+            assert reports[4:] == [(10, 10) if mode == "legacy" else (None, None)]
 
             await rt.call("grow", {"name": "sum"})
             await until_offered(rt, "sum")

@@ -8,6 +8,7 @@ import asyncio
 import math
 import secrets
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -70,19 +71,20 @@ class ServedCall:
         finally:
             _current.reset(outer)
 
-    async def reply(self) -> ToolResult | None:
+    def reply(self) -> Awaitable[ToolResult | None]:
         """Wait for the reply. None if the client has questions to answer first."""
-        if has_handshake(self.request):
-            return await self._reply()
+        meta = self.request.meta
+        is_quiet = meta is None or meta.get("progress_token") is None
+        wait = self.handle.reply if is_quiet else self._reply_with_progress
+        return wait() if has_handshake(self.request) else self._unless_asking(wait)
+
+    async def _unless_asking(self, wait: Callable[[], Awaitable[ToolResult]]) -> ToolResult | None:
         with anyio.CancelScope() as self._waiting:
             if not self.questions:
-                return await self._reply()
+                return await wait()
         return None
 
-    async def _reply(self) -> ToolResult:
-        meta = self.request.meta
-        if meta is None or meta.get("progress_token") is None:
-            return await self.handle.reply()
+    async def _reply_with_progress(self) -> ToolResult:
         relay = _Progress(self.request.session)
         stop_watching = self.handle.watch_progress(relay.report)
         try:

@@ -97,6 +97,9 @@ class Unanswered:
         self._none = asyncio.Event()
         self._none.set()
 
+    def __len__(self) -> int:
+        return len(self._requests)
+
     def add(self, request: Hashable) -> None:
         self._requests.add(request)
         self._none.clear()

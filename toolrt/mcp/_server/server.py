@@ -23,7 +23,7 @@ from toolrt.mcp._server import http, stdio, tasks, wire
 from toolrt.mcp._server.access import Access, Auth
 from toolrt.mcp._server.approval import Replies
 from toolrt.mcp._server.changes import Changes
-from toolrt.mcp._server.identity import Context, Identify, new_session_id
+from toolrt.mcp._server.identity import Context, Identify, has_handshake, new_session_id
 from toolrt.mcp._server.life import Life
 from toolrt.mcp._server.service import Service
 
@@ -90,8 +90,8 @@ class Server:
         add("tools/list", types.PaginatedRequestParams, self._service.list_tools)
         add("tools/call", types.CallToolRequestParams, self._service.call_tool)
         self._service.tasks.add_methods(self.sdk)
-        self.sdk.middleware[:] = [changes, *map(_while_tracing, self.sdk.middleware)]
-        self.sdk.middleware.append(RequestStateBoundary(sealing, default_audience=name))
+        boundary = RequestStateBoundary(sealing, default_audience=name)
+        self.sdk.middleware[:] = [_where_needed(changes, self.sdk.middleware[:], boundary)]
 
     async def serve_stdio(self, *, ready: Callable[[], object] = lambda: None) -> None:
         """Serve one client until its input ends, `stop` is called, or this is cancelled.
@@ -222,13 +222,19 @@ class Server:
         self._service.forget_tools()
 
 
-def _while_tracing(spans: ServerMiddleware[Any]) -> ServerMiddleware[Any]:
-    """The SDK's only middleware makes spans, at a tenth of a call's cost even if none is kept."""
+def _where_needed(
+    changes: Changes, spans: list[ServerMiddleware[Any]], boundary: RequestStateBoundary
+) -> ServerMiddleware[Any]:
+    """Make one middleware of three, each of which would cost every call some of its speed."""
 
     def middleware(ctx: Context, call_next: CallNext) -> Any:
+        if not has_handshake(ctx) or "requestState" in (ctx.params or ()):
+            call_next = partial(boundary, call_next=call_next)
         idle = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-        passing_on = ctx.meta is not None and "traceparent" in ctx.meta
-        return call_next(ctx) if idle and not passing_on else spans(ctx, call_next)
+        if not idle or "traceparent" in (ctx.meta or ()):
+            for layer in reversed(spans):  # The SDK's own middleware only makes spans.
+                call_next = partial(layer, call_next=call_next)
+        return changes(ctx, call_next) if ctx.request_id is None else call_next(ctx)
 
     return middleware
 

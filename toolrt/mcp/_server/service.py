@@ -8,7 +8,7 @@ import secrets
 import time
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import mcp_types as types
@@ -16,7 +16,7 @@ from mcp import MCPError
 from mcp.server.context import HandlerResult
 from mcp.shared.inbound import decode_header_value
 
-from toolrt import ClosedError, Runtime, Session, Status, Tool, ToolCall, ToolResult, portable_name
+from toolrt import ClosedError, Runtime, Session, Status, ToolCall, ToolResult, portable_name
 from toolrt.mcp._server import approval, arguments, http, tasks, wire
 from toolrt.mcp._server.call import REPLY_SECONDS, ServedCall
 from toolrt.mcp._server.identity import (
@@ -44,6 +44,13 @@ _NOT_ASKING = (
 _ASKING = "asking "  # Begins the `requestState` of a body's questions. Any other is an approval's.
 
 
+class _Terms(NamedTuple):
+    """What a tool's declaration says about its calls."""
+
+    output: Output | None = None
+    needs_task: bool = False
+
+
 class Service:
     def __init__(
         self,
@@ -58,12 +65,12 @@ class Service:
         self._max_in_flight = max_in_flight
         self._replies = replies
         self.tasks = tasks.Tasks(runtime, identify, self._output_of)
-        self._tools: dict[str, Tool] = {}  # By portable name. Filled as calls need them.
+        self._terms: dict[str, _Terms] = {}  # Of the tools that have been called, by name.
         # Calls that wait for their client to come back with input, by tenant and `requestState`.
         self._asking: dict[tuple[str | None, str], tuple[ServedCall, anyio.CancelScope]] = {}
 
     def forget_tools(self) -> None:
-        self._tools.clear()
+        self._terms.clear()
 
     async def needs_handshake(self, ctx: Context) -> bool:
         """Whether this client has no session, and is offered a tool that needs one."""
@@ -90,11 +97,13 @@ class Service:
             return wire.failure(_NO_SESSION.format(name=params.name), Status.REJECTED.value)
         takes_tasks = tasks.are_offered(ctx)
         session = self._session(who, withheld, takes_tasks)
-        if (tool := self._tool(session, params.name)) is not None and wire.needs_task(tool):
-            tasks.require_offer(ctx, tool.name)
+        output, needs_task = self._terms.get(params.name) or self._terms_of(session, params.name)
+        if needs_task:
+            tasks.require_offer(ctx, params.name)
         # The JSON-RPC id is no call id: clients reuse it, and a repeat would be a redelivery.
         call_id, approved = self._replies.take(params, who.tenant)
-        sent = await arguments.as_sent(ctx, params.arguments)
+        message = arguments.line.get() if ctx.request is None else await ctx.request.body()
+        sent = arguments.as_sent(message, params.arguments)
         request = ToolCall(params.name, sent, call_id, approved=approved)
         began = time.monotonic()
         try:
@@ -116,7 +125,7 @@ class Service:
         except ClosedError:
             text = "The tool did not run, because the server is shutting down."
             return wire.failure(text, Status.OVERLOADED.value)
-        return _answer(call, outcome, None if tool is None else wire.output_of(tool), began)
+        return _answer(call, outcome, output, began)
 
     async def _wait(self, call: ServedCall) -> ToolResult | dict[str, Any]:
         """Give the call's result, or else the answer that leaves it to a later request."""
@@ -186,15 +195,18 @@ class Service:
             session.set_tools([t for t in session.tools if portable_name(t.name) not in withheld])
         return session
 
-    def _tool(self, session: Session, name: str) -> Tool | None:
-        if (tool := self._tools.get(name := portable_name(name))) is None:
-            self._tools |= {portable_name(tool.name): tool for tool in session.tools}
-            tool = self._tools.get(name)
-        return tool
+    def _terms_of(self, session: Session, name: str) -> _Terms:
+        wanted = portable_name(name)
+        if wanted not in self._terms:
+            tool = next((t for t in session.tools if portable_name(t.name) == wanted), None)
+            if tool is None:
+                return _Terms()
+            terms = _Terms(wire.output_of(tool), wire.needs_task(tool))
+            self._terms[wanted] = self._terms[tool.name] = terms
+        return self._terms[wanted]
 
     def _output_of(self, session: Session, name: str) -> Output | None:
-        tool = self._tool(session, name)
-        return None if tool is None else wire.output_of(tool)
+        return self._terms_of(session, name).output
 
     def _withheld(self, who: Identity) -> set[str]:
         """The portable names of the tools that must not run, as their policies would not hold."""

@@ -106,9 +106,12 @@ class _Writer(ObjectSendStream[SessionMessage]):
     async def send(self, item: SessionMessage) -> None:
         message = item.message
         await self.wait_for_room()
-        self._buffer += _MESSAGES.dump_json(message, by_alias=True, exclude_unset=True)
+        self._buffer += message.__pydantic_serializer__.to_json(
+            message, by_alias=True, exclude_unset=True
+        )
         self._buffer += b"\n"
-        if self.flushed.is_set():  # Nothing is ahead of it, so it need not wait for `run`.
+        # With other answers to come, `run` writes them together. Alone, it need not wait for that.
+        if self.flushed.is_set() and len(self._unanswered) <= 1:
             del self._buffer[: self._sink.write_now(self._buffer)]
         if self._buffer:
             self.flushed.clear()
@@ -209,7 +212,10 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
 
 
 def _parse(line: bytes | bytearray) -> types.JSONRPCMessage:
-    message = _MESSAGES.validate_json(line, by_name=False)
+    try:  # Most lines are requests, and the union would build a notification of each as well.
+        return types.JSONRPCRequest.model_validate_json(line, by_name=False)
+    except ValueError:
+        message = _MESSAGES.validate_json(line, by_name=False)
     if isinstance(message, types.JSONRPCNotification) and "id" in json.loads(line):
         raise ValueError("a request with a bad id, which passes for a notification")
     return message

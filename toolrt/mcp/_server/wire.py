@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 from weakref import WeakKeyDictionary
 
-from mcp_types.version import LATEST_MODERN_VERSION, is_version_at_least
+from mcp_types.version import LATEST_MODERN_VERSION, MODERN_PROTOCOL_VERSIONS, is_version_at_least
 from pydantic_core import from_json
 
 from toolrt import Media, Tool, ToolResult, portable_name
@@ -70,7 +70,7 @@ def declaration(tool: Tool[Any, Any, Any], version: str = LATEST_MODERN_VERSION)
 
 
 def _is_modern(version: str) -> bool:
-    return is_version_at_least(version, "2026-07-28")
+    return version in MODERN_PROTOCOL_VERSIONS
 
 
 def _schema_in(version: str, output: Output | None) -> dict[str, Any] | None:
