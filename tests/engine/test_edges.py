@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -20,7 +21,7 @@ from toolrt import (
     keep_results,
     tool,
 )
-from toolrt._run import scope
+from toolrt._run import context, scope
 
 
 def named(name, **options):
@@ -157,6 +158,20 @@ async def test_a_thread_s_progress_cannot_flood_the_loop(start):
     rt.subscribe(lambda event: hasattr(event, "done") and lags.append(sent[0] - event.done))
     await rt.call("chatty")
     assert (len(lags), max(lags) <= 32) == (1000, True)
+
+
+async def test_progress_does_not_wait_for_a_loop_that_is_blocked_on_its_thread(start, monkeypatch):
+    monkeypatch.setattr(context, "_PATIENCE_SECONDS", 0.001)
+
+    @tool
+    async def blocking(ctx: RunContext):
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(lambda done: ctx.progress(done=done), range(100)))
+        await settle()
+
+    rt, heard = await start(blocking), []
+    await rt.call("blocking", on_progress=lambda event: heard.append(event.done))
+    assert heard == [*range(15), 99]
 
 
 @virtual

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from toolrt._call import Call
@@ -16,8 +17,8 @@ from toolrt._tasks import Tasks
 
 T = TypeVar("T")
 
-# A thread waits for the loop after this many reports, so that it cannot flood the loop.
-_REPORTS_AHEAD = 32
+_REPORTS_AHEAD = 16
+_PATIENCE_SECONDS = 1.0
 
 
 class Controls(Protocol):
@@ -36,12 +37,12 @@ class Controls(Protocol):
 
 
 class CallContext(RunContext[Any]):
-    __slots__ = ("_call", "_engine", "_reports")
+    __slots__ = ("_call", "_engine", "_relay")
 
     def __init__(self, call: Call, engine: Controls) -> None:
         self._call = call
         self._engine = engine
-        self._reports = 0
+        self._relay: _Relay | None = None
 
     @property
     def userdata(self) -> Any:
@@ -98,12 +99,9 @@ class CallContext(RunContext[Any]):
             return
         if engine.tasks.on_loop():
             engine.progress(call, message, done, total)
-            return
-        with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
-            engine.tasks.loop.call_soon_threadsafe(engine.progress, call, message, done, total)
-            self._reports += 1
-            if not self._reports % _REPORTS_AHEAD:
-                self._ask(lambda: None)
+        else:
+            self._relay = relay = self._relay or _Relay(engine.tasks.loop)
+            relay.send(partial(engine.progress, call, message, done, total))
 
     async def update(self, value: Any) -> None:
         self._engine.tasks.require_loop()
@@ -128,3 +126,38 @@ class CallContext(RunContext[Any]):
             if loop.is_closed():
                 raise RuntimeError("The runtime's event loop has closed.")
         return answers[0]
+
+
+class _Relay:
+    """Carries progress from threads to the loop.
+
+    A thread that gets far ahead waits, so that it cannot flood the loop. But the loop may itself be
+    blocked on that thread, so the wait is limited, and after it only the newest report is added.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._taken = threading.Condition()
+        self._reports: list[Callable[[], None]] = []
+        self._is_stuck = False
+
+    def send(self, report: Callable[[], None]) -> None:
+        with self._taken:
+            if self._is_stuck or not self._taken.wait_for(self._has_room, _PATIENCE_SECONDS):
+                self._is_stuck, self._reports[-1] = True, report
+                return
+            self._reports.append(report)
+            is_first = len(self._reports) == 1
+        if is_first:
+            with suppress(RuntimeError):  # The loop has closed, so nobody is listening.
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _has_room(self) -> bool:
+        return len(self._reports) < _REPORTS_AHEAD
+
+    def _deliver(self) -> None:
+        with self._taken:
+            reports, self._reports, self._is_stuck = self._reports, [], False
+            self._taken.notify_all()
+        for report in reports:
+            report()
