@@ -1,4 +1,5 @@
 import asyncio
+import enum
 import os
 import signal
 import tracemalloc
@@ -183,3 +184,15 @@ async def test_the_program_does_not_outlive_its_keeper(ctx, number):
     keeper.send_signal(number)
     assert (await task).returncode == -signal.SIGKILL
     await until(lambda: is_dead(program.pid))
+
+
+async def test_words_may_be_enums_or_paths():
+    Word = enum.StrEnum("Word", ["loud"])
+    argv = ["sh", "-c", 'echo "$0 $PLACE $MODE"', Word.loud]
+    env = {"PLACE": Path("/srv"), "MODE": Word.loud}
+    assert (await run_command(Context(), argv, env=env)).output == "loud /srv loud\n"
+
+
+async def test_without_input_no_folder_has_to_be_writable(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    assert (await Context().sh("cat; echo done")).output == "done\n"

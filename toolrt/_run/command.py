@@ -55,14 +55,15 @@ async def run_command(
 
         loop.add_reader(reading, read)
         stack.callback(loop.remove_reader, reading)
-        with tempfile.TemporaryFile() as stdin:
+        # A container may have no folder that can be written to.
+        with tempfile.TemporaryFile() if input else open(os.devnull, "r+b") as stdin:
             stdin.write(input.encode(errors="replace") if isinstance(input, str) else input)
             stdin.seek(0)
             tree = Tree(
-                [os.fsdecode(word) for word in argv],
+                argv,
                 stdin=stdin.fileno(),
                 output=writing,
-                cwd=None if cwd is None else os.fsdecode(cwd),
+                cwd=cwd,
                 env=os.environ if env is None else env,
             )
         try:

@@ -31,16 +31,18 @@ class Tree:
 
     def __init__(
         self,
-        argv: Sequence[str],
+        argv: Sequence[str | os.PathLike[str]],
         *,
         stdin: int,
         output: int | None = None,
         pass_fds: Sequence[int] = (),
-        cwd: str | None = None,
+        cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] = os.environ,
     ) -> None:
         passed = [stdin, *pass_fds]
-        program = marshal.dumps((list(argv), cwd, dict(env), stdin, passed))
+        folder = None if cwd is None else _text(cwd)
+        variables = {_text(name): _text(value) for name, value in env.items()}
+        program = marshal.dumps(([*map(_text, argv)], folder, variables, stdin, passed))
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[int] = self._loop.create_future()
         self._report = b""
@@ -93,3 +95,8 @@ class Tree:
             with suppress(OSError):
                 os.killpg(numbers[0], signal.SIGKILL)
         self.ended.set_result(numbers[1] if len(numbers) == 2 else -signal.SIGKILL.value)
+
+
+def _text(word: str | os.PathLike[str]) -> str:
+    """Give a plain `str`, because `marshal` refuses a path, and a subclass such as an enum."""
+    return str.__str__(os.fsdecode(word))
