@@ -102,6 +102,7 @@ class Engine:
             self._claims = self.seam.claims
         self._conversations: WeakValueDictionary[Scope, Conversation] = WeakValueDictionary()
         self._extras: dict[Call, _Extras] = {}
+        self.abandoned: set[Call] = set()  # Answered by a forced close, but still running.
         self._carrying_out = False
         self._logs_info = False
 
@@ -468,9 +469,10 @@ class Engine:
     @step
     def time_out(self, call: Call) -> bool:
         stopping = self.scheduler.stop(call, Status.TIMED_OUT)
-        seconds = call.tool.timeout or self.settings.timeout
-        where = self.runner.stack(call)
-        _log.warning("call timed out", seconds=seconds, stopping=stopping, at=where, **call.about())
+        if _log.wants(logging.WARNING):  # Asking a process where it is holds up the loop.
+            seconds = call.tool.timeout or self.settings.timeout
+            where = {"at": self.runner.stack(call), **call.about()}
+            _log.warning("call timed out", seconds=seconds, stopping=stopping, **where)
         return stopping
 
     def overdue(self, call: Call) -> None:
@@ -488,6 +490,7 @@ class Engine:
         """
         if call.state is RUNNING:
             _log.error("call abandoned", **call.about())
+            self.abandoned.add(call)
             result = self.outcomes.cut_short(call)
             self.history.learn(call, result)
             self._publish(call, result)
@@ -501,6 +504,7 @@ class Engine:
         scheduler, history = self.scheduler, self.history
         if call.tool.remember or call.tool.idempotent or result.status is _UNKNOWN or call.latest:
             history.end(call, result)
+            self.abandoned.discard(call)
         if call.state is not ENDED:  # The scheduler itself ends one that it withdraws.
             scheduler.end(call)
         if self.runner.timers:

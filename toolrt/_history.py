@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolrt._admission import record_of
-from toolrt._call import RUNNING, Call, Key, Scope, weigh
+from toolrt._call import RUNNING, Call, Conversation, Key, Scope, weigh
 from toolrt._outcomes import Outcomes, copy_of
 from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.memory import Memory, Remembered
@@ -108,10 +108,10 @@ class History:
         self.unknown.remove(entry.idempotency_key)
         return record.conversation, result
 
-    def forget(self, conversation: Scope) -> None:
-        self.memory.forget(conversation)
+    def forget(self, conversation: Conversation) -> None:
+        self.memory.forget(conversation.scope, conversation.party)
         for call in self.unknown.all():
-            if call.record.conversation == conversation:
+            if call.record.conversation == conversation.scope:
                 self.unknown.remove(call.record.idempotency_key)
 
     def _drop(self, record: CallRecord) -> None:

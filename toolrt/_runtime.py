@@ -174,7 +174,7 @@ class Runtime(Session[UserData]):
                 engine.waiting_for(call),
                 engine.runner.stack(call),
             )
-            for call in sorted(engine.calls(), key=lambda call: call.number)
+            for call in sorted([*engine.calls(), *engine.abandoned], key=lambda call: call.number)
         )
 
     async def unknown_calls(self) -> list[UnknownCall]:
@@ -203,8 +203,9 @@ class Runtime(Session[UserData]):
         Calls in flight go on, and their results are kept.
         """
         coordinator = self._coordinator()
-        self._engine.inbox.forget(self._engine.conversation((tenant, id)))
-        self._engine.history.forget((tenant, id))
+        conversation = self._engine.conversation((tenant, id))
+        self._engine.inbox.forget(conversation)
+        self._engine.history.forget(conversation)
         if coordinator is not None:
             await coordinator.forget((tenant, id))
 

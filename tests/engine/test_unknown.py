@@ -7,6 +7,7 @@ import pytest
 
 from tests.probe import virtual
 from toolrt import OutcomeUnknown, RunContext, Runtime, ToolCall, Turn, keep_results, tool
+from toolrt._schedule import unknown
 
 
 class Bank:
@@ -173,3 +174,18 @@ async def test_the_same_key_with_other_arguments(read_only):
         result = await rt.call("pay", {"euros": 500})
     assert (result.status, len(bank.keys)) == ("ok" if read_only else "rejected", 1)
     assert result.content.endswith("Paid 5.")
+
+
+@virtual
+async def test_a_call_is_compared_with_few_of_many_equal_unknown_calls(monkeypatch):
+    compared, meet = [], unknown.meet_unknown
+    monkeypatch.setattr(unknown, "meet_unknown", lambda *a: compared.append(len(a[1])) or meet(*a))
+    bank = Bank(lost=50, on_duplicate="reject")
+    async with Runtime([bank.tool]) as rt:
+        for _ in range(49):
+            await status(rt)
+        with suppress(ConnectionError), keep_results(rt):
+            await status(rt)
+            raise ConnectionError
+        assert (await status(rt), len(bank.keys)) == ("unknown", 50)
+        assert (len(await rt.unknown_calls()), max(compared)) == (50, 16)

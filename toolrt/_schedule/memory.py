@@ -45,7 +45,7 @@ class Memory:
         self._max_places = max_places
         self._max_size = max_size
         self._places: dict[Key, _Place] = {}
-        self._counts: dict[Scope, int] = {}
+        self._shares: dict[Scope, set[_Place]] = {}  # By party.
         # Places with the same `remember` expire in their order.
         self._by_seconds: dict[float, OrderedDict[_Place, None]] = {}
         self._cached: dict[Scope, OrderedDict[_Place, None]] = {}  # Those that may go early.
@@ -86,26 +86,25 @@ class Memory:
         self._size += size
         if self._size > self._max_size:
             self._expire()
+        if self._size > self._max_size:
             self._shed(place)
 
-    def forget(self, scope: Scope) -> None:
+    def forget(self, scope: Scope, party: Scope) -> None:
         """Erase what is remembered for one conversation alone."""
-        for place in [
-            place for key, place in self._places.items() if place.done and key[0] == scope
-        ]:
+        for place in [p for p in self._shares.get(party, ()) if p.key[0] == scope and p.done]:
             self._forget(place)
 
     def _place(self, key: Key, party: Scope) -> _Place | None:
-        if key not in self._places:
+        if (place := self._places.get(key)) is None:
             self._expire()
-            if self._counts.get(party, 0) >= self._max_places and not self._evict(party):
+            if len(self._shares.get(party, ())) >= self._max_places and not self._evict(party):
                 return None
             is_full = len(self._places) >= CEILING * self._max_places
             if is_full and not self._evict(next(iter(self._cached), party)):
                 return None
-            self._places[key] = _Place(key, party)
-            self._counts[party] = self._counts.get(party, 0) + 1
-        return self._places[key]
+            place = self._places[key] = _Place(key, party)
+            self._shares.setdefault(party, set()).add(place)
+        return place
 
     def _evict(self, party: Scope) -> bool:
         """Free a place by forgetting the oldest of a tenant's cached results, if it has one."""
@@ -150,6 +149,7 @@ class Memory:
     def _drop_if_unused(self, place: _Place) -> None:
         if place.done is None and not place.reservations:
             del self._places[place.key]
-            self._counts[place.party] -= 1
-            if not self._counts[place.party]:
-                del self._counts[place.party]
+            share = self._shares[place.party]
+            share.remove(place)
+            if not share:
+                del self._shares[place.party]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import islice
 
 from toolrt import _log
 from toolrt._call import Key, Scope
@@ -11,6 +12,8 @@ from toolrt._shedding import to_shed
 
 # For this long, the same id, name and arguments are taken to be a replay of the same call.
 REPLAY_SECONDS = 600.0
+# A tool that is down can leave thousands of equal unknown calls. The newest speak for the rest.
+_MAX_ALIKE = 16
 
 
 @dataclass(slots=True)
@@ -146,7 +149,10 @@ class UnknownCalls:
 
     def meet(self, new: CallRecord, turn_began: float) -> tuple[Unresolved, bool] | None:
         """As `meet_unknown`."""
-        alike = {k: c for key in _index_keys(new) for k, c in self._index.get(key, {}).items()}
+        alike: dict[str, Unresolved] = {}
+        for key in _index_keys(new):
+            newest = islice(reversed(self._index.get(key, {}).items()), _MAX_ALIKE)
+            alike.update(reversed([*newest]))
         met = meet_unknown(new, self._unexpired(alike), self._clock(), turn_began)
         if met is not None and not met[1]:
             self._notice(new, met[0])
