@@ -378,7 +378,9 @@ class Call:
     def replies(self) -> list[ToolResult]:
         """Its own reply so far, and those of the calls of its conversation that it works for."""
         ancestors = self.parent.lineage() if self.parent and self.parent_id else ()
-        return [call.reply for call in (self, *ancestors) if call.reply is not None]
+        own = self.session.conversation
+        calls = itertools.takewhile(lambda call: call.session.conversation is own, ancestors)
+        return [call.reply for call in (self, *calls) if call.reply is not None]
 
     def weigh(self, result: ToolResult) -> int:
         """About how much memory one of its results takes, whose `output` is never cut."""

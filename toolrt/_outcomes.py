@@ -4,7 +4,7 @@ from asyncio import CancelledError
 from typing import Any, Protocol
 
 from toolrt import _log
-from toolrt._call import Call
+from toolrt._call import RUNNING, Call
 from toolrt._errors import Cancelled, OutcomeUnknown, ToolError
 from toolrt._log import clip
 from toolrt._results.content import render
@@ -107,7 +107,7 @@ class Outcomes:
         if call.returned:
             # The output stays behind: the middleware that did not finish may have been a guardrail.
             return self.say(call, _OK, "unserializable")
-        return self.lost(call, True, call.tool.read_only, call.tool.idempotent)
+        return self.lost(call, call.state is RUNNING, call.tool.read_only, call.tool.idempotent)
 
     def lost(self, call: Named, begun: bool, read_only: bool, idempotent: bool) -> ToolResult:
         """Give the result for a call whose real end nobody saw."""

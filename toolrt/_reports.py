@@ -1,5 +1,6 @@
 """What a host or an operator is shown of the calls: snapshots, reasons for waiting, and counts."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from toolrt._log import clip, printable
 from toolrt._results.result import Status, ToolResult
 
 MAX_NAMES = 10_000
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 _State: TypeAlias = Literal["waiting", "running", "background", "cancelling"]
 
@@ -67,10 +69,10 @@ class Inspection(list[CallReport]):
 
 
 def _own_line(stack: str) -> str:
-    """Give the innermost place in a stack that is not inside asyncio or anyio."""
+    """Give the innermost place in a stack that is not in a library, or else the outermost."""
     places = [line.strip() for line in stack.splitlines() if line.startswith('  File "')]
-    own = [place for place in places if "asyncio" not in place and "anyio" not in place]
-    return (own or places or [""])[-1]
+    own = [place for place in places if _STANDARD_LIBRARY not in place and "-packages" not in place]
+    return (own or places[:1] or [""])[-1]
 
 
 def snapshot_fields(call: Call) -> tuple[str, str, Any, _State, bool, str | None]:

@@ -260,7 +260,7 @@ class Session(Generic[UserData]):
         for watcher in state.watchers:
             catalog.watchers[watcher] = state.catalog.watchers.pop(watcher)
         state.catalog, state.owns_catalog = catalog, True
-        if state.accepting:
+        if state.accepting or state.finishing:
             catalog.open(changed=True)
         return catalog
 

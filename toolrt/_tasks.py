@@ -111,12 +111,14 @@ class Patience:
     def __init__(self, loop: asyncio.AbstractEventLoop, grace: float) -> None:
         self._loop = loop
         self._grace = grace
-        self._expired = loop.create_future()
+        self._has_expired = False
+        # One for each wait. Leaving a future that thousands share takes a search of them all.
+        self._alarms: set[asyncio.Future[None]] = set()
         self._timers: list[asyncio.TimerHandle] = []
 
     def limit(self, timeout: float | None) -> None:
         if timeout is not None:
-            self._timers.append(self._loop.call_later(timeout, resolve, self._expired))
+            self._timers.append(self._loop.call_later(timeout, self._expire))
 
     async def wait(
         self, futures: Iterable[asyncio.Future[Any]], force: Callable[[], object] | None = None
@@ -125,8 +127,7 @@ class Patience:
         deadline = None
         for future in futures:
             if deadline is None:
-                with suppress(asyncio.CancelledError):  # Only a dying loop cancels these tasks.
-                    await wait_out(future, self._expired)
+                await self._until_expired_or(future)
                 if future.done():
                     continue
                 deadline = self._loop.time() + self._grace
@@ -141,6 +142,18 @@ class Patience:
     def dispose(self) -> None:
         for timer in self._timers:
             timer.cancel()
+
+    async def _until_expired_or(self, future: asyncio.Future[Any]) -> None:
+        if not self._has_expired:
+            self._alarms.add(alarm := self._loop.create_future())
+            with suppress(asyncio.CancelledError):  # Only a dying loop cancels these tasks.
+                await wait_out(future, alarm)
+            self._alarms.remove(alarm)
+
+    def _expire(self) -> None:
+        self._has_expired = True
+        for alarm in self._alarms:
+            resolve(alarm)
 
 
 async def wait_out(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:

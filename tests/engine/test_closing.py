@@ -164,8 +164,11 @@ async def test_an_abandoned_thread_is_answered_and_keeps_its_key_until_it_ends(s
     behind = rt.submit("stuck", {"n": 2})
     await settle()
     assert [call.state for call in rt.in_flight()] == ["waiting"]
+    assert [call.state for call in rt.inspect()] == ["cancelling", "waiting"]
+    assert "in stuck" in str(rt.inspect())
     gate.set()
     assert await statuses(behind) == ["ok"]
+    assert rt.inspect() == []
     assert "abandoned call ended status='ok'" in caplog.text
     assert [(truth.status, truth.first) for truth in session.take_updates()] == [("ok", False)]
     assert await rt.unknown_calls() == []
@@ -246,6 +249,18 @@ def test_a_loop_that_ends_without_a_close_does_not_hang():
     assert "outcome is unknown" in torn.content
     assert "never started" in unstarted.content
     assert probe.starts == [1]
+
+
+async def test_a_call_whose_task_is_cancelled_before_its_body_is_not_unknown(start):
+    if not hasattr(asyncio, "eager_task_factory"):
+        pytest.skip("only an eager task takes a step before its body")
+    probe, loop = Probe(), asyncio.get_running_loop()
+    rt, factory = await start(probe.tool), loop.get_task_factory()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    handle = rt.submit("job", {"n": 1})
+    loop.set_task_factory(factory)
+    next(task for task in asyncio.all_tasks() if task.get_name() == "job").cancel()
+    assert (await statuses(handle), probe.starts) == (["cancelled"], [])
 
 
 async def test_a_body_that_a_close_waits_for_can_make_nested_calls(start):

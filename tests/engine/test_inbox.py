@@ -274,3 +274,60 @@ async def test_a_result_is_put_back_once_although_its_block_fails_too(start):
         handle.put_back()
         raise KeyError
     assert contents(rt) == ["done 1"]
+
+
+@virtual
+async def test_a_detached_body_can_bring_in_a_toolset():
+    class Late(Toolset):
+        async def setup(self):
+            self.set_tools([echo])
+
+    @tool
+    async def grow(ctx: RunContext):
+        await ctx.update("Started")
+        await asyncio.sleep(1)
+        await ctx.session.set_tools(Late())
+        return (await ctx.session.call("echo", {"text": "Set up"})).content
+
+    async with Runtime([grow]) as rt:
+        async with rt.session("chat", detach=True) as session:
+            await session.call("grow")
+        await asyncio.sleep(2)
+        assert await taken(rt, "chat") == ["Set up"]
+
+
+@virtual
+async def test_a_background_call_of_another_conversation_shelters_no_call():
+    @tool
+    async def helper(ctx: RunContext):
+        return (await ctx.session.call("job", {"n": 1})).status
+
+    @tool
+    async def agent(ctx: RunContext):
+        await ctx.update("Started")
+        async with rt.session() as own:
+            handle = own.submit("helper")
+            await probe.started(1)
+            own.interrupt()
+            return (await handle.result()).content
+
+    probe = Probe(flags=CANCELLABLE)
+    async with Runtime([agent, helper, probe.tool]) as rt:
+        assert (await rt.submit("agent").result()).content == "cancelled"
+
+
+async def test_detached_sessions_do_not_all_wait_on_one_future(start, monkeypatch):
+    """Each would have to search its callbacks, which is quadratic."""
+    waited, wait = [], asyncio.wait
+
+    def spy(futures, **options):
+        waited.extend(futures)
+        return wait(futures, **options)
+
+    rt = await start(report)
+    monkeypatch.setattr(asyncio, "wait", spy)
+    for id in "abc":
+        async with rt.session(id, detach=True) as session:
+            await session.call("report")
+    await settle()
+    assert len(waited) == len(set(waited)) > 3

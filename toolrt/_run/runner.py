@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from toolrt._errors import Cancelled
 from toolrt._outcomes import Outcomes
 from toolrt._results.lazy import is_lazy, settle
 from toolrt._results.result import ToolResult
-from toolrt._run import shortcuts
+from toolrt._run import shortcuts, stacks
 from toolrt._run.context import CallContext, Controls
 from toolrt._run.scope import OneShotScope
 from toolrt._settings import Middleware, Settings
@@ -119,13 +118,9 @@ class Runner:
         if call in self._off_loop:
             executor, ctx = self._off_loop[call]
             return executor.stack(ctx)
-        frames = []
-        step: Any = call.task.get_coro() if call.task and call.state is RUNNING else None
-        while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
-            if frame.f_globals.get("__package__") != __package__:
-                frames.append((frame, frame.f_lineno))
-            step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
-        return "".join(traceback.StackSummary.extract(frames).format())
+        if call.task is None or call.state is not RUNNING:
+            return ""
+        return stacks.describe(stacks.suspended(call.task.get_coro()))
 
     async def _run(self, call: Call, hold_back: bool) -> None:
         engine = self._engine

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -25,6 +24,7 @@ from anyio._core._eventloop import set_current_async_library, threadlocals
 
 from toolrt._errors import OutcomeUnknown
 from toolrt._results.lazy import drain
+from toolrt._run import stacks
 
 if TYPE_CHECKING:
     from toolrt._define.tool import Tool
@@ -157,12 +157,7 @@ class Threads:
     def stack(self, ctx: object) -> str:
         """Say where the body with this context is."""
         thread = next((job.thread for job in self._jobs if job.ctx is ctx and not job.outcome), 0)
-        frames = []
-        frame = sys._current_frames().get(thread)
-        while frame is not None and frame.f_globals is not globals():
-            frames.append((frame, frame.f_lineno))
-            frame = frame.f_back
-        return "".join(traceback.StackSummary.extract(frames[::-1]).format())
+        return stacks.describe(stacks.executing(sys._current_frames().get(thread)))
 
     def abandon(self) -> None:
         """End every `run` now. A stuck thread is left behind, and does not keep Python alive."""

@@ -15,7 +15,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -34,6 +33,7 @@ from toolrt._results.content import to_data
 from toolrt._results.lazy import drain, is_lazy, settle
 from toolrt._run import script, wire
 from toolrt._run.command import run_command
+from toolrt._run.stacks import describe, executing, suspended
 
 
 def main(channel: int, stacks: int) -> None:
@@ -176,15 +176,10 @@ class Worker:
         return pickle.loads(self._input.read(*wire.LENGTH.unpack(head)))
 
     def _show_stack(self, number: int, frame: FrameType | None) -> None:
-        frames = list(traceback.walk_stack(frame))[::-1]
         if self._task is not None and asyncio.current_task(self._loop) is None:
-            frames = []
-            step: Any = self._task.get_coro()
-            while (frame := getattr(step, "cr_frame", None)) is not None:
-                frames.append((frame, frame.f_lineno))
-                step = step.cr_await
-        own = [each for each in frames if each[0].f_globals.get("__package__") != __package__]
-        text = "".join(traceback.StackSummary.extract(own[-50:]).format())
+            text = describe(suspended(self._task.get_coro()))
+        else:
+            text = describe(executing(frame))
         with suppress(BlockingIOError):
             os.write(self._stacks, b"\0%s\0" % text.encode(errors="replace"))
 
