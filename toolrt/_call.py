@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from toolrt import _log
 from toolrt._arguments import identity
@@ -240,7 +240,7 @@ class SessionState:
 
     conversation: Conversation
     userdata: Any
-    background: bool
+    background: bool | Literal["outermost"]
     detach: bool
     max_in_flight: int
     listeners: list[Subscription]

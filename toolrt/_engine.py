@@ -429,7 +429,10 @@ class Engine:
     def update(self, call: Call, value: Any) -> None:
         if call.state is RUNNING and not call.concluded:
             update = self.outcomes.returned(call, value)
-            if call.session.background and call.stop is None:
+            background = call.session.background
+            if background == "outermost":
+                background = call.parent_id is None
+            if background and call.stop is None:
                 self._answer(call, self.outcomes.running(call, update))
             # Second, so that a listener finds it in the background.
             self.progress(call, update.content, None, None)

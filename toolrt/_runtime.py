@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from toolrt._call import Scope, SessionState, next_number, unique_name
 from toolrt._engine import Engine
@@ -116,7 +116,7 @@ class Runtime(Session[UserData]):
         tenant: str | None = None,
         userdata: UserData = _INHERIT,
         tools: Tools[UserData] = _INHERIT,
-        background: bool = True,
+        background: bool | Literal["outermost"] = True,
         detach: bool = False,
         max_in_flight: int = 1000,
     ) -> Session[UserData]:
@@ -127,6 +127,7 @@ class Runtime(Session[UserData]):
         Args:
             id: None for a private conversation, which shares nothing.
             background: False for a request that must answer in full: an update is only progress.
+                `"outermost"` says the same of nested calls alone.
             detach: Its close leaves the calls that have replied `running` to go on.
             max_in_flight: Calls that the conversation may have in flight.
         """

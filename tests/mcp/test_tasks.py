@@ -86,6 +86,17 @@ async def test_a_task_is_its_tenants_on_any_connection_and_keeps_its_result(monk
                 assert state["result"]["structuredContent"] == {"said": "finished export"}
 
 
+async def test_a_nested_call_answers_in_full_whatever_the_client():
+    @tool
+    async def outer(ctx: RunContext) -> object:
+        return (await ctx.session.call("export")).output
+
+    gate = shop.Gate()
+    gate.events["open export"].set()
+    async with Client(Server([outer, *jobs(gate)]).sdk, **OFFER) as client:
+        assert (await client.call_tool("outer")).structured_content == {"said": "finished export"}
+
+
 async def test_a_cancel_stops_a_cancellable_task():
     async with Client(Server(jobs(shop.Gate())).sdk, **OFFER) as client:
         task = await begin(client, "search")

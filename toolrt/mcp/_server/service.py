@@ -187,7 +187,8 @@ class Service:
             who.session or (new_session_id() if takes_tasks else None),
             tenant=who.tenant,
             userdata=self._runtime.userdata if who.userdata is None else who.userdata,
-            background=takes_tasks,
+            # A body gets the same from its nested calls, whichever client called it.
+            background="outermost" if takes_tasks else False,
             detach=takes_tasks,
             max_in_flight=self._max_in_flight,
         )
