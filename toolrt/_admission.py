@@ -94,10 +94,8 @@ class Admission:
         tool = call.tool
         has_policy = tool.on_duplicate != "allow"
         # If a detached call dies with its worker, only a record can tell its conversation so.
-        is_followed = tool._plan.cancellable or call.session.detach
-        held = self._coordinated and bool(
-            not tool.read_only or has_policy or tool.remember or is_followed
-        )
+        is_followed = call.session.detach and tool.read_only
+        held = self._coordinated and (tool._plan.is_recorded or is_followed)
         rules = Rules(confirmed, call.turn if in_order else None, held)
         if has_policy or tool.remember:
             key = tool._plan.key(call.args)

@@ -50,3 +50,6 @@ async def cancel_call(call_id: str, ctx: RunContext[Any]) -> str:
     except CancelUnknownError:
         raise ToolError(messages.say("cancel_unknown", **fields)) from None
     return messages.say("cancel_done" if stopped else "cancel_not_running", **fields)
+
+
+cancel_call._plan.is_recorded = False  # It has to stop this worker's calls while the store is down.

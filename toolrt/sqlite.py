@@ -192,6 +192,8 @@ class _File:
 
     def _inspect(self) -> None:
         """Refuse a file that is not ours, without any chance of writing to it."""
+        if not self._path.is_file():
+            raise UnfitError(f"{self._path} is not a file.")
         with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", timeout=0, uri=True)) as db:
             db.execute("BEGIN")
             if not self._is_new(db) and self._path.stat().st_size <= _CHECKED_BYTES:
@@ -268,7 +270,8 @@ class _File:
             f"SELECT ({_CHECK}), * FROM ({_WAKES})", (expected, self._last_wake)
         ).fetchone()
         self._pass_on(first, last, messages)
-        answer = Answer(time.time(), json.loads(changed), [])
+        found = {key: (version, value) for key, (version, value) in json.loads(changed).items()}
+        answer = Answer(time.time(), found, [])
         failed = {group for group, key, _ in batch.checks if key in answer.changed}
         puts, deletes = {}, []
         for group, key, value, expiry in batch.writes if 0 not in failed else ():

@@ -12,8 +12,10 @@ from functools import cache
 
 import pytest
 
-from tests.stores.places import Place
+from tests.stores.places import Place, cut_off, link_of
 from tests.stores.servers import PostgresServer, RedisServer
+from toolrt._durable import rows
+from toolrt._durable.coordinator import RECENT
 
 SERVERS = {
     "postgres": lambda: PostgresServer(fsync=False),
@@ -95,3 +97,21 @@ def entries(place):
         )
 
     return entries
+
+
+@pytest.fixture
+def crash(place):
+    """Cuts a runtime off from its store and ends its lease, as a death or a long pause would.
+
+    Gives a function that lets it reach the store again.
+    """
+
+    async def crash(rt):
+        reconnect = await cut_off(rt)
+        key = f"l:{link_of(rt).worker}"
+        lease = (await place.rows("l:"))[key]
+        await place.write({key: rows.dump(lease | {"until": 0})})
+        await asyncio.sleep(RECENT)  # A real lease does not end just after it was seen to last.
+        return reconnect
+
+    return crash

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import uuid
+from functools import partial
 
 from redis.asyncio import RedisCluster
 
@@ -90,3 +91,28 @@ class Place:
         store, self._store = self._store, None
         if store is not None:
             await store.close()
+
+
+def link_of(rt):
+    return rt._engine.seam.coordinator._link
+
+
+def intercept(rt, around):
+    """Have `around(commit, batch)` make a runtime's requests. Gives a function that undoes it."""
+    store = link_of(rt).store
+    store.commit = partial(around, partial(type(store).commit, store))
+    return partial(vars(store).pop, "commit", None)
+
+
+async def cut_off(rt):
+    """Keep a runtime's requests from its store. Gives a function that lets them through again."""
+
+    async def refuse(commit, batch):
+        raise ConnectionError
+
+    link = link_of(rt)
+    if "commit" not in vars(link.store):
+        await link.flush()
+    link._timeout = 0.3  # So that nothing waits long for it.
+    link.cancel(link._count_stall)
+    return intercept(rt, refuse)

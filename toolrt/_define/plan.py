@@ -52,11 +52,12 @@ class Plan:
         wants_context: If not, `invoke` ignores `ctx`.
         key: From the arguments to what the call's duplicates have in common.
         has_rules: A call may have to wait for others, or be answered by them.
+        is_recorded: A coordinator has to hear of its calls.
     """
 
     __slots__ = (
-        "address", "cancellable", "has_rules", "invoke", "is_on_loop", "key", "split_confirmation",
-        "validate", "wants_context",
+        "address", "cancellable", "has_rules", "invoke", "is_on_loop", "is_recorded", "key",
+        "split_confirmation", "validate", "wants_context",
     )  # fmt: skip
 
     def __init__(
@@ -66,6 +67,7 @@ class Plan:
         duplicate_key: str | Callable[[Any], str],
         cancellable: bool,
         has_rules: bool,
+        is_recorded: bool,
         address: bytes,
     ) -> None:
         self.validate: Callable[[str], Any] = parameters.validate
@@ -76,6 +78,7 @@ class Plan:
         self.wants_context = body.wants_context
         self.key = _key_function(duplicate_key)
         self.cancellable = cancellable
+        self.is_recorded = is_recorded
         self.has_rules = has_rules or not self.is_on_loop
 
 

@@ -145,7 +145,11 @@ class Tool(Generic[Args, UserData, Result]):
         has_rules = self.on_duplicate != "allow" or any(
             (self.remember, is_limited, self.reads, self.writes)
         )
-        self._set(_plan=Plan(parameters, body, self.duplicate_key, cancellable, has_rules, address))
+        is_recorded = self.on_duplicate != "allow" or any(
+            (self.remember, cancellable, not self.read_only)
+        )
+        traits = cancellable, has_rules, is_recorded
+        self._set(_plan=Plan(parameters, body, self.duplicate_key, *traits, address))
 
     @property
     def json_schema(self) -> dict[str, Any]:

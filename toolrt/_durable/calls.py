@@ -129,10 +129,11 @@ class Call(Job):
                 self.claim.lose()
 
     def fail(self, error: Exception) -> None:
+        has_ended = self.claim.result is not None
+        self.unanswered += 1  # So that its end looks for what it may have left.
         self.claim.refuse(Verdict.OVERLOADED)
-        if self.claim.result is None:
-            self.claim.lose()
-        self._finish()
+        if has_ended or self._worker.link.is_closed:
+            self._finish()
 
     # Before its body
 
@@ -479,13 +480,13 @@ class Cancel(Job):
         self._key = key
         self._target = target
         self._name = worker.link.new_name()
-        self._has_entry = False
         worker.link.jobs[self] = None
         worker.link.touch(self)
 
     def step(self, draft: Draft) -> None:
         link = self._worker.link
-        calls = draft.read(self._key, watch=True).get("calls", _NONE)
+        row = draft.read(self._key, watch=True)
+        calls = row.get("calls", _NONE)
         entry, target = calls.get(self._name), calls.get(self._target)
         if self.outcome.done():
             if calls.pop(self._name, None):
@@ -494,7 +495,7 @@ class Cancel(Job):
         elif entry is not None and "status" in entry:
             draft.then(self._conclude, entry["status"] in _STOPPED)
         elif target is None:
-            has_ended_first = entry is None and not (self._has_entry or self.unanswered)
+            has_ended_first = entry is None and "unknown" not in row
             draft.then(self._conclude, False if has_ended_first else doubt(self._call_id))
         elif "firm" in target:
             why = "has committed" if target["firm"] == "committed" else "is not CANCELLABLE"
@@ -504,7 +505,6 @@ class Cancel(Job):
             calls[self._name] = {"worker": draft.worker, "cancels": self._target}
             draft.save(self._key)
             link.journal.add(self, self._key)
-            draft.then(self._asked)
 
     def stall(self) -> None:
         if self.stalls >= STALLS_TO_TIMEOUT:
@@ -515,9 +515,7 @@ class Cancel(Job):
 
     def fail(self, error: Exception) -> None:
         self._settle(doubt(self._call_id))
-
-    def _asked(self) -> None:
-        self._has_entry = True
+        self._worker.link.finish(self)
 
     def _conclude(self, outcome: bool | Exception) -> None:
         self._settle(outcome)

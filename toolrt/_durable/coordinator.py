@@ -17,7 +17,7 @@ from toolrt._durable.patrol import EVERY_INBOX, Patrol, Sweeper
 from toolrt._durable.store import Store, StoreError
 from toolrt.coordination import Claim, Host, Scope, UnknownCall
 
-_RECENT = 0.02  # Seconds for which one look at the leases serves the sessions that open.
+RECENT = 0.02  # Seconds for which one look at the leases serves the sessions that open.
 
 
 class StoreCoordinator:
@@ -76,10 +76,10 @@ class StoreCoordinator:
         finally:
             self._link.close()
             try:
-                while self._services:  # On Python 3.11, `wait_for` can swallow a cancel.
+                while self._services:  # A client that is connecting can swallow a cancel.
                     for task in self._services:
                         task.cancel()
-                    await asyncio.wait(self._services, timeout=self._timeout)
+                    await asyncio.wait(self._services, timeout=0.1)
             finally:
                 self._in_use = False
                 await self._store.close()
@@ -108,7 +108,7 @@ class StoreCoordinator:
         worker.openings[session] = Opening()
         worker.inbox.open(conversation)
         with suppress(StoreError):
-            await worker.patrol.look(unless_within=_RECENT)
+            await worker.patrol.look(unless_within=RECENT)
             await worker.inbox.collect(conversation)
 
     async def close_session(self, conversation: Scope, session: str, normally: bool) -> None:

@@ -34,7 +34,7 @@ class Job(ABC):
 
     @abstractmethod
     def fail(self, error: Exception) -> None:
-        """Give up: its step raised, or the worker is closing."""
+        """Its step or an effect has raised, or the link has closed."""
 
     def stall(self) -> None:  # noqa: B027
         """The store has kept it waiting for `stalls` steps of the timeout."""

@@ -504,7 +504,8 @@ class Link:
     def _fail(self, job: Job, error: Exception) -> None:
         if not job.is_finished:
             job.fail(error)
-            self.finish(job)
+            if self.is_closed:
+                self.finish(job)
 
     def _count_stall(self) -> None:
         """Count a step of the timer without an answer against everything that waits for one."""

@@ -57,18 +57,22 @@ class Patrol:
 
     async def look(self, unless_within: float = 0) -> None:
         """Wait until every worker that is dead by now has been dealt with."""
-        if self._link.loop.time() - self._looked >= unless_within:
+        if self._is_older_than(unless_within):
             self._callers.append(caller := self._link.loop.create_future())
             self.request()
             if (error := await caller) is not None:
                 raise error
 
     def tick(self) -> None:
-        link, now = self._link, self._link.loop.time()
-        is_due = now - self._looked >= link.lease * RENEW_AT
-        is_due = is_due or min(self._alive.values(), default=math.inf) <= link.time(now)
-        if link.is_busy() and (is_due or self._waiting) and not self._is_out:
+        is_due = self._waiting or self._is_older_than(self._link.lease * RENEW_AT)
+        if is_due and self._link.is_busy() and not self._is_out:
             self.request()
+
+    def _is_older_than(self, seconds: float) -> bool:
+        """Whether the last round is, or a lease that it saw may have run out."""
+        now = self._link.loop.time()
+        soonest = min(self._alive.values(), default=math.inf)
+        return now - self._looked >= seconds or soonest <= self._link.time(now)
 
     def request(self) -> None:
         self._is_wanted = True

@@ -23,6 +23,7 @@ __all__ = ["converter_for", "render", "to_data"]
 
 # A bare NaN is not JSON, and null would hide it.
 _serializer = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "strings"})
+_DEFAULT_MESSAGES = Messages()
 _MAX_DEPTH = 200
 _MAX_RANGE = 1_000_000
 
@@ -49,7 +50,7 @@ def to_data(value: Any) -> Any:
     if isinstance(value, str):
         return value
     try:
-        return json.loads(_Encoder(Messages()).encode(value))
+        return json.loads(_Encoder(_DEFAULT_MESSAGES).encode(value))
     except Exception:
         return None
 
