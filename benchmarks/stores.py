@@ -15,10 +15,11 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.harness import expect
 from benchmarks.peers import RECORDERS, TOOLRT_RECORDER, Engine
-from benchmarks.work import ANSWER, ARGUMENTS
+from benchmarks.work import ANSWER, numbered
 from tests.stores.servers import PostgresServer, RedisServer
 
 SERVERS = {"postgres": PostgresServer, "redis": RedisServer}
+_ARGUMENTS = numbered(-1)  # No timed call has these.
 _LEASE = 1.0  # Seconds after which a killed worker's call is no longer taken to be running.
 
 
@@ -62,9 +63,9 @@ async def _work(name: str, kind: str, address: str, ledger: Path) -> None:
     await asyncio.sleep(_LEASE * is_retry)
     async with engine.open(forecast, kind, address, lease=_LEASE) as recorder:
         if recorder.dispatch is not None:
-            print(await recorder.dispatch(ARGUMENTS, "killed"))
+            print(await recorder.dispatch(_ARGUMENTS, "killed"))
         else:
-            print(recorder.blocking(ARGUMENTS, "killed"))
+            print(recorder.blocking(_ARGUMENTS, "killed"))
 
 
 if __name__ == "__main__":
