@@ -117,6 +117,8 @@ class Link:
         self._lease_version = ""  # Empty while it has none.
         self._renewed = 0.0  # When the last batch that renewed it was sent.
         self._must_renew = self._has_lapsed = False
+        # At first and after a failure, an empty batch finds out whether the store is there.
+        self._must_probe = True
 
     # Jobs
 
@@ -334,20 +336,19 @@ class Link:
                 self._is_open = True
             await self._exchange()
         except FullError as error:
-            if self._is_full:
-                await self._pause(error)
-            self._is_full = True
+            was_full, self._is_full = self._is_full, True
             self.on_full()
+            if was_full:
+                await self._back_off(error)
         except Exception as error:
-            self._is_open = False
-            # Once may be only a connection that closed while idle.
-            if self._failures or isinstance(error, UnfitError):
-                await self._pause(error)
-            self._failures += 1
+            self._is_open, self._must_probe = False, True
+            await self._back_off(error)
 
-    async def _pause(self, error: Exception) -> None:
-        self._report(error)
-        await asyncio.sleep(self._timeout / STALLS_TO_TIMEOUT * min(1 + self._failures // 8, 5))
+    async def _back_off(self, error: Exception) -> None:
+        self._failures += 1
+        if self._failures > 1:  # Once may be only a connection that closed while idle.
+            self._report(error)
+            await asyncio.sleep(min(0.001 * 2 ** min(self._failures, 10), self._timeout / 3))
 
     async def _exchange(self) -> None:
         self._number += 1
@@ -355,8 +356,7 @@ class Link:
             self._cache, self.worker, self._number, self.time(self.loop.time()), self._is_full
         )
         batch = draft.batch
-        # After a failure, an empty batch finds out whether the store is back.
-        is_probe = self._failures > 0 or self._offset is None
+        is_probe = self._must_probe
         if not is_probe:
             self._plan(draft)
         sent = self.loop.time()
@@ -383,7 +383,6 @@ class Link:
             self._abandon(draft, True, page)
             self._meet_lease(lease[0])
             return
-        self._failures = 0
         if is_renewal:
             del self.journal.spent[:spent]
             if page:
@@ -392,8 +391,8 @@ class Link:
             self._must_renew = self._has_lapsed = False
             if is_last:  # A name without a lease is taken for dead, for good.
                 self.worker, self._lease_version = self.store.new_name(), ""
-        if not is_probe:
-            self._has_moved, self._is_full, self._heavy_failures = True, False, 0
+        if not (is_probe and self._touched):  # A store may answer probes, and fail all the rest.
+            self._note_success()
         self._conclude(draft, answer, is_renewal and not is_last and self._is_late())
         self._is_due = self._must_renew or self._is_urgent
 
@@ -441,9 +440,14 @@ class Link:
         most, least = answer.now - sent, answer.now - self.loop.time()
         if self._offset is None or not least - 0.005 <= self._offset <= most:
             self._offset = most
-        if self._failures > 1:
+        if self._must_probe and self._is_down:
             self.back_at = answer.now
-        if self._is_down and not self._is_full:
+        self._must_probe = False
+
+    def _note_success(self) -> None:
+        self._has_moved, self._is_full = True, False
+        self._failures = self._heavy_failures = 0
+        if self._is_down:
             self._is_down = False
             _log.warning("the store is back")
 
