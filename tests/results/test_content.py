@@ -5,9 +5,10 @@ import dataclasses
 import ipaddress
 import json
 import sqlite3
-from collections import deque
+from collections import UserString, deque
 from contextlib import closing
 from typing import Any
+from xml.etree import ElementTree
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr, field_serializer
@@ -65,6 +66,11 @@ GAPS_AS_DATA = [{"at": "2020-01-02T00:00:00", "n": None}, {"at": None, "n": 2}]
         (SALES.columns, ["city", "n"]),
         (SALES["city"].unique(), ["Oslo", "Rome"]),
         (GAPS, GAPS_AS_DATA),
+        (GAPS.groupby(GAPS["at"].dt.to_period("M")).size(), {"2020-01": 1}),
+        (pd.cut(SALES["n"], [0, 5]).value_counts(), {"(0, 5]": 3}),
+        (GAPS.astype({"at": "datetime64[s]"}).dtypes, {"at": "datetime64[s]", "n": "Int64"}),
+        (np.array([(1, 0.5)], dtype=[("id", "i4"), ("x", "f4")]), [{"id": 1, "x": 0.5}]),
+        ([UserString("Oslo")], ["Oslo"]),
         (GAPS.to_dict("records"), GAPS_AS_DATA),
         ({"pages": range(3)}, {"pages": [0, 1, 2]}),
         ([range(10**30)], [f"range(0, {10**30})"]),
@@ -147,3 +153,8 @@ async def test_media_beside_a_value_with_no_form_are_attached_once(start):
         return [PNG, Upload(1, [PNG, b"\xff"]), Account(name="Ada", extra=PNG)]
 
     assert (await (await start(tool(give))).call("give")).parts == (PNG,) * 3
+
+
+async def test_what_has_keys_but_is_no_mapping_does_not_pass_for_an_empty_one(sent):
+    city = ElementTree.fromstring("<city>Oslo</city>")
+    assert await sent([city]) == ["[Element: not available as text]"]

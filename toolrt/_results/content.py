@@ -7,8 +7,8 @@ have no JSON form are replaced.
 
 import dataclasses
 import json
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence, Set, ValuesView
+from collections import UserString, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -162,6 +162,8 @@ def converter_for(kind: type) -> Callable[[Any], Any] | None:
             return convert
     if kind is range:
         return lambda numbers: repr(numbers) if numbers[_MAX_RANGE:] else list(numbers)
+    if issubclass(kind, UserString):  # A sequence whose items are sequences, without end.
+        return str
     if issubclass(kind, Sequence | Set | ValuesView):
         return list
     if kind.__name__ == "NAType":  # pandas.NA
@@ -191,6 +193,8 @@ def _has_row_numbers(table: Any) -> bool:
 
 def _from_array(array: Any) -> Any:
     dtype = getattr(array, "dtype", None)
+    if names := getattr(dtype, "names", None):  # `tolist` would drop the names of the fields.
+        return list(array) if array.ndim else {name: array[name] for name in names}
     # `tolist` gives a bare count of nanoseconds for a time, and leaves a long double as it is.
     if getattr(dtype, "char", None) in ("M", "m", "g", "G"):
         array = array.astype(str)
@@ -200,6 +204,8 @@ def _from_array(array: Any) -> Any:
 def _from_keys(row: Any) -> dict[Any, Any]:
     if isinstance(row, Sequence):  # By position, since a join can repeat a column's name.
         return _record(row.keys(), row)  # type: ignore[attr-defined]
+    if not (isinstance(row, Mapping) or row.keys()):  # An XML element, say, is not empty.
+        raise TypeError("its keys are not its data")
     return dict(row)
 
 
@@ -220,6 +226,10 @@ _BY_ATTRIBUTES: list[tuple[tuple[str, ...], Callable[[Any], Any]]] = [
     (("itertuples", "reset_index"), _from_frame),  # pandas.DataFrame
     (("iloc", "tolist"), _from_series),  # pandas.Series
     (("tolist",), _from_array),  # numpy's arrays and scalars, and their like
+    (("to_timestamp", "ordinal"), str),  # pandas.Period
+    (("left", "right", "closed"), str),  # pandas.Interval
+    (("kind", "name", "type", "na_value"), str),  # pandas' dtypes
+    (("kind", "name", "type", "itemsize"), str),  # numpy's dtypes
     (("_fields", "_mapping"), lambda row: _record(row._fields, row)),  # sqlalchemy.Row
     (("keys", "__getitem__"), _from_keys),  # sqlite3.Row, and any mapping
 ]
