@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextvars import Context
@@ -15,11 +16,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from toolrt import _log
-from toolrt._arguments import identity
+from toolrt._arguments import InvalidArguments, as_text, identity, parse_object
 from toolrt._define.options import DuplicateScope
 from toolrt._define.tool import AnyTool
 from toolrt._events import Subscription
-from toolrt._names import portable_name
+from toolrt._names import bare_name, portable_name
 from toolrt._results.result import Status, ToolResult
 from toolrt._settings import Middleware
 from toolrt._toolsets import Catalog
@@ -124,6 +125,18 @@ class ToolCall:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__
+
+    @property
+    def bare_name(self) -> str:
+        """The name without a prefix such as `functions.`, or a control token after it."""
+        return bare_name(self.name)
+
+    def read_arguments(self) -> dict[str, Any] | None:
+        """Give the object that the runtime reads before it validates, or None if there is none."""
+        try:
+            return parse_object(as_text(self.arguments, sys.maxsize - 1))[0]
+        except InvalidArguments:
+            return None
 
     def _take_turn(self) -> Turn | None:
         turn: Turn | None = getattr(self, "_turn", None)

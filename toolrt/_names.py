@@ -5,6 +5,17 @@ import zlib
 
 _PORTABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _FOREIGN = re.compile(r"[^A-Za-z0-9_-]")
+# What models leave round a name: their chat template's namespace, a counter, a control token.
+_DECORATED = re.compile(
+    r"(?s)(?:(?:functions?|tools?|default_api)[.:])?(.*?)(?::\d+)?\s*(?:<\|.*)?"
+)
+_MAX_NAME = 200
+
+
+def bare_name(name: str) -> str:
+    """Give a name that a model sent without what models leave round one."""
+    match = _DECORATED.fullmatch(name.strip()) if len(name) <= _MAX_NAME else None
+    return match[1] if match else name
 
 
 def portable_name(name: str) -> str:

@@ -7,7 +7,6 @@ A `Catalog` indexes what a runtime, or a session with tools of its own, offers j
 from __future__ import annotations
 
 import asyncio
-import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
@@ -15,14 +14,8 @@ from typing import Any
 
 from toolrt import _log
 from toolrt._define.tool import AnyTool, Tool
-from toolrt._names import portable_name
+from toolrt._names import bare_name, portable_name
 from toolrt._tasks import Tasks, resolve, wait_out
-
-# What models leave round a name: their chat template's namespace, a counter, a control token.
-_DECORATED = re.compile(
-    r"(?s)(?:(?:functions?|tools?|default_api)[.:])?(.*?)(?::\d+)?\s*(?:<\|.*)?"
-)
-_MAX_NAME = 200
 
 
 class Toolset:
@@ -177,14 +170,10 @@ class Catalog:
     def find(self, name: str, userdata: object) -> AnyTool | None:
         """Give the tool on offer that has this name, or the only one that it can mean."""
         tool = self.by_name.get(name)
-        if (
-            tool is None
-            and len(name) <= _MAX_NAME
-            and (match := _DECORATED.fullmatch(name.strip()))
-        ):
-            tool = self.by_name.get(match[1])
+        if tool is None:
+            tool = self.by_name.get(name := bare_name(name))
             if tool is None:
-                bare = match[1].casefold()
+                bare = name.casefold()
                 alike = {each for known, each in self.by_name.items() if known.casefold() == bare}
                 fitting = [each for each in alike if _is_enabled(each, userdata)]
                 return fitting[0] if len(fitting) == 1 else None

@@ -132,7 +132,7 @@ def test_a_chat_call_with_no_arguments_needs_a_good_ending(reason):
     assert flags(openai_chat.parse(response)) == [True]
 
 
-@pytest.mark.parametrize("text", ['{"n": 1', "{'n': 1}", '{"n": NaN}', "[1]", '{"n": "\ud800"}'])
+@pytest.mark.parametrize("text", ['{"n": 1', "{n: 1}", '{"n": NaN}', "[1]", '{"n": "\ud800"}'])
 def test_the_chat_history_holds_only_json_objects(text):
     response = {"choices": [{"message": {"tool_calls": [wire.entry(0, "a", "f", text)]}}]}
     [entry] = openai_chat.message(response)["tool_calls"]

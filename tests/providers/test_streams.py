@@ -286,3 +286,66 @@ def test_a_path_that_cannot_be_followed_makes_the_call_incomplete(path):
     events = [*VERTEX[:-1], partial({"jsonPath": path, "numberValue": 1}), VERTEX[-1]]
     fed, [rest] = run(gemini, events)
     assert (fed, rest.incomplete) == ([], True)
+
+
+def started(api, events):
+    fed, rest = run(APIS[api], events)
+    return [(call.read_arguments(), call.incomplete) for call in fed + rest]
+
+
+@pytest.mark.parametrize("api", ITEM_APIS)
+@pytest.mark.parametrize(
+    ("index", "done_id", "last_id"), [(0, "a", "z"), (1, "a", "a"), (0, "b", "b"), (0, "b", "z")]
+)
+def test_a_call_whose_id_or_index_changes_runs_once(api, index, done_id, last_id):
+    events = [
+        item_event("added", item("a", "f", "", "in_progress")),
+        item_event("done", item(done_id, "f", ONE), index),
+        *[ending("completed", item(last_id, "f", ONE))] * 2,
+    ]
+    assert started(api, events) == [({"n": 1}, False)]
+
+
+def test_calls_with_new_ids_at_the_end_are_told_apart_by_their_arguments():
+    end = ending("completed", item("y", "f", ONE), item("z", "f", TWO.replace(" ", "")))
+    events = [item_event("done", item("b", "f", TWO), 1), end]
+    assert started("openai_responses", events) == [({"n": 2}, False), ({"n": 1}, False)]
+
+
+@pytest.mark.parametrize("api", ITEM_APIS)
+@pytest.mark.parametrize("text", ["{}", TWO])
+def test_calls_at_one_index_do_not_take_each_others_arguments(api, text):
+    events = []
+    for call_id, arguments in ("a", ONE), ("b", text):
+        own = {"id": f"fc_{call_id}"}
+        piece = {"item_id": own["id"], "output_index": 0, "arguments": arguments}
+        events += [
+            item_event("added", item(call_id, "f", "", "in_progress") | own),
+            {"type": "response.function_call_arguments.done", **piece},
+            item_event("done", item(call_id, "f", "") | own),
+        ]
+    events.append(ending("completed"))
+    assert started(api, events) == [({"n": 1}, False), (json.loads(text), False)]
+
+
+@pytest.mark.parametrize("details", ["incomplete_details", "status_details"])
+@pytest.mark.parametrize(
+    ("reason", "cut_off"),
+    [
+        ("max_output_tokens", [False, True]),
+        ("content_filter", [True, True]),
+        ("steered", [False, False]),
+    ],
+)
+def test_why_a_response_is_incomplete_counts_as_it_does_in_chat(details, reason, cut_off):
+    items = item("a", "f", ONE), item("b", "f", "")
+    end = ending("incomplete", *items, **{details: {"reason": reason}})
+    assert [call.incomplete for call in openai_realtime.parse(end)] == cut_off
+    assert [flag for _, flag in started("openai_responses", [end])] == cut_off
+
+
+@pytest.mark.parametrize("api", BLOCK_APIS)
+@pytest.mark.parametrize("fragments", [["{}", ONE], [ONE, ONE]])
+def test_a_blocks_input_may_come_twice_or_after_a_placeholder(api, fragments):
+    blocks = block_events(api, 0, "a", "f", fragments)
+    assert started(api, [*blocks, stop_event(api, "tool_use")]) == [({"n": 1}, False)]

@@ -326,3 +326,49 @@ def test_a_recorded_stream_gives_one_message_from_dicts_and_from_sdk_objects():
             assert wire.asked(said(APIS[api], objects)) == wire.asked(messages)
         compared += 1
     assert compared == 33
+
+
+LOOSE_NAMES = ["Pay", "functions.pay", "pay<|channel|>commentary"]
+
+
+@pytest.mark.parametrize("name", LOOSE_NAMES)
+@pytest.mark.parametrize("api", APIS)
+async def test_a_call_whose_name_was_repaired_gets_its_reply(api, name, rt):
+    history = [ASK]
+    turn = await play(api, rt, history, wire.events(api, [("a", name, {"euros": 5})]))
+    assert texts(turn.answers) == ["Paid 5."]
+    if api == "gemini":  # It pairs a response with its call by name.
+        assert turn.answers[0]["parts"][0]["functionResponse"]["name"] == name
+    elif api not in ("openai_realtime", "gemini_live"):
+        assert wire.asked(history) == [name if name == "Pay" else "pay"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"), [("functions.pay", "pay"), ("$look up", "_look_up"), ("", "_")]
+)
+@pytest.mark.parametrize("api", ["openai_chat", "openai_responses", "anthropic", "bedrock"])
+def test_a_whole_response_is_mended_for_the_history(api, name, kept):
+    module, response = APIS[api], wire.response(api, [("", name, {"euros": 5})])
+    response |= {"id": "r", "ResponseMetadata": {"RequestId": "r"}}
+    said = module.messages(response) if module is openai_responses else [module.message(response)]
+    assert wire.asked(said) == [kept]
+    assert module.parse(response)[0].call_id in json.dumps(said)
+    check_messages(api, said)
+
+
+def test_blank_text_is_left_out_of_a_whole_message():
+    response = wire.response("anthropic", [("a", "pay", {})])
+    response["content"].insert(0, {"type": "text", "text": "\n"})
+    assert anthropic.message(response)["content"] == response["content"][1:]
+    response = wire.response("bedrock", [("a", "pay", {})])
+    content = response["output"]["message"]["content"]
+    content.insert(0, {"text": ""})
+    assert bedrock.message(response)["content"] == content[1:]
+
+
+@pytest.mark.parametrize("text", ["{'euros': 5,}", '```json\n{"euros": 5}\n```'])
+async def test_the_history_shows_loose_arguments_as_they_were_understood(text, rt):
+    history, events = [ASK], [wire.chunk(wire.entry(0, "a", "pay", text), finish="tool_calls")]
+    await play("openai_chat", rt, history, events)
+    assert history[1]["tool_calls"][0]["function"]["arguments"] == '{"euros": 5}'
+    assert history[2]["content"] == "Paid 5."

@@ -106,7 +106,7 @@ class StreamedTurn:
     def _append(self, replies: list[ToolResult], error: BaseException | None) -> None:
         """Write the turn down without suspending, so that no cancel can come in between."""
         barged_in = isinstance(error, asyncio.CancelledError)
-        if error and not barged_in and not self.calls:
+        if error is not None and not barged_in and not self.calls:
             return  # The same request can simply be made again.
         for handle in self._handles[len(replies) :]:
             if reply := handle.reply_nowait():

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import json
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
 from toolrt import Media, Session, Status, ToolCall, ToolResult
 from toolrt.providers._read.blocks import Block, BlockStream, Use, whole_calls
-from toolrt.providers._read.draft import as_object, for_history
+from toolrt.providers._read.draft import as_object, for_history, name_for_history
 from toolrt.providers._read.ending import call_finished
 from toolrt.providers._read.fields import Shape, get, has, plain
 from toolrt.providers._schema.dialects import ANTHROPIC, ANTHROPIC_STRICT
@@ -60,6 +59,9 @@ def parse(response: object) -> list[ToolCall]:
 def message(response: object) -> dict[str, Any]:
     """Give the assistant message for the history, without what a `fallback` has withdrawn."""
     blocks = [plain(block) for block in _content(response)]
+    ours = [block for block in blocks[_declined(blocks) :] if _use(_WHOLE, block)]
+    for block, call in zip(ours, parse(response), strict=True):
+        block |= _spelled(call)
     content = _fit_for_history(blocks, ended_well=call_finished(_reason(response)))
     return {"role": "assistant", "content": content}
 
@@ -157,11 +159,9 @@ async def answer(
 
 
 def _patience(call: ToolCall, limit: float) -> float:
-    arguments: Any = call.arguments
     try:
-        arguments = arguments if isinstance(arguments, Mapping) else json.loads(arguments)
-        return min(limit, float(arguments["timeout_seconds"]))
-    except (LookupError, TypeError, ValueError, OverflowError, RecursionError):
+        return min(limit, float((call.read_arguments() or {})["timeout_seconds"]))
+    except (LookupError, TypeError, ValueError, OverflowError):
         return limit
 
 
@@ -188,7 +188,7 @@ def _assemble(block: Block) -> dict[str, Any] | None:
     """Give a streamed block as a request takes it, or None if it is unfit for the history."""
     whole = plain(block.head)
     if block.sent:
-        return whole | {"id": block.call_id, "input": for_history(block.sent)}
+        return whole | _spelled(block.sent)
     if block.use:
         return None
     if block.fragments:
@@ -201,8 +201,11 @@ def _assemble(block: Block) -> dict[str, Any] | None:
         whole |= {k: delta[k] for k in ("signature", "content", "encrypted_content") if k in delta}
     if citations := [delta["citation"] for delta in deltas if "citation" in delta]:
         whole["citations"] = citations
-    is_fit = whole.get("text", "").strip() if whole.get("type") == "text" else block.stopped
-    return whole if is_fit else None
+    return whole if block.stopped or whole.get("type") == "text" else None
+
+
+def _spelled(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.call_id, "name": name_for_history(call), "input": for_history(call)}
 
 
 def _declined(blocks: Sequence[Any]) -> int:
@@ -214,12 +217,14 @@ def _declined(blocks: Sequence[Any]) -> int:
 
 
 def _fit_for_history(blocks: list[dict[str, Any]], *, ended_well: bool) -> list[dict[str, Any]]:
-    """Leave out a declining model's thoughts and calls, and what an early end left dangling."""
+    """Leave out a declining model's thoughts and calls, blank text, and what is left dangling."""
     declined = _declined(blocks)
     needed = {b.get("tool_use_id") or get(b.get("caller"), "tool_id") for b in blocks}
     kept = []
     for at, block in enumerate(blocks):
-        if block["type"] in ("server_tool_use", "mcp_tool_use"):
+        if block["type"] == "text":
+            keep = bool(block.get("text", "").strip())
+        elif block["type"] in ("server_tool_use", "mcp_tool_use"):
             keep = block.get("id") in needed or (ended_well and at >= declined)
         else:
             keep = at >= declined or block["type"] not in (*_THINKING, "connector_text", "tool_use")

@@ -1,20 +1,20 @@
 """Amazon Bedrock's Converse and ConverseStream."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Unpack
 
 from toolrt import ToolCall, ToolResult
 from toolrt.providers._read.blocks import Block, BlockStream, Use, whole_calls
-from toolrt.providers._read.draft import as_object, for_history
+from toolrt.providers._read.draft import as_object, for_history, name_for_history
 from toolrt.providers._read.fields import Shape, get
 from toolrt.providers._schema.dialects import BEDROCK_STRICT, PLAIN
 from toolrt.providers._write.arrange import RenderOptions, arrange
 from toolrt.providers._write.declare import Tools, specs
 from toolrt.providers._write.piece import IMAGES, PDF, Piece, Style
 
-__all__ = ["Stream", "declare", "parse", "render"]
+__all__ = ["Stream", "declare", "message", "parse", "render"]
 
 _WHOLE = Shape("bedrock", "a Converse response with output.message (events go to Stream)")
 _EVENT = Shape("bedrock", "a ConverseStream event, such as contentBlockStop")
@@ -44,11 +44,20 @@ def declare(tools: Tools, *, strict: bool = False) -> list[Any]:
 
 def parse(response: object) -> list[ToolCall]:
     """Give the calls of a response, without those that the server runs itself."""
-    output = _WHOLE.record(response, "output", required=True)
-    message = _WHOLE.record(output, "message", required=True)
-    blocks = [_use(_WHOLE, block) for block in _WHOLE.records(message, "content", required=True)]
+    blocks = [_use(_WHOLE, block) for block in _content(response)]
     seed = get(get(response, "ResponseMetadata"), "RequestId")
     return whole_calls(blocks, _WHOLE.text(response, "stopReason") or "tool_use", seed)
+
+
+def message(response: object) -> dict[str, Any]:
+    """Give the assistant message for the history, mended where the API would refuse it."""
+    calls = iter(parse(response))
+    content = [
+        _spelled(block["toolUse"], next(calls)) if _use(_WHOLE, block) else block
+        for block in _content(response)
+        if "text" not in block or block["text"].strip()
+    ]
+    return {"role": "assistant", "content": content}
 
 
 class Stream(BlockStream):
@@ -135,7 +144,7 @@ def _assemble(block: Block) -> dict[str, Any] | None:
 
     use, result = get(block.head, "toolUse"), get(block.head, "toolResult")
     if block.sent:
-        return {"toolUse": {**use, "toolUseId": block.call_id, "input": for_history(block.sent)}}
+        return _spelled(use, block.sent)
     if (text := "".join(pieces("text"))).strip():
         return {"text": text}
     if block.use or not block.stopped:
@@ -151,6 +160,16 @@ def _assemble(block: Block) -> dict[str, Any] | None:
     if signature := "".join(pieces("signature", thoughts)):
         reasoning["signature"] = signature
     return {"reasoningContent": {"reasoningText": reasoning}} if thoughts else None
+
+
+def _content(response: object) -> Sequence[Any]:
+    output = _WHOLE.record(response, "output", required=True)
+    return _WHOLE.records(_WHOLE.record(output, "message", required=True), "content", required=True)
+
+
+def _spelled(use: Any, call: ToolCall) -> dict[str, Any]:
+    mended = {"toolUseId": call.call_id, "name": name_for_history(call), "input": for_history(call)}
+    return {"toolUse": {**use, **mended}}
 
 
 def _use(shape: Shape, block: object) -> Use | None:

@@ -5,15 +5,15 @@ from typing import Any, Unpack
 
 from toolrt import Media, ToolCall, ToolResult
 from toolrt.providers._ids import split_program
-from toolrt.providers._read.draft import text_for_history
+from toolrt.providers._read.draft import name_for_history, text_for_history
 from toolrt.providers._read.fields import Shape, get, plain
-from toolrt.providers._read.items import Item, ItemStream, whole_calls
+from toolrt.providers._read.items import ItemStream, is_ours, whole_calls
 from toolrt.providers._schema.dialects import OPENAI_STRICT, PLAIN
 from toolrt.providers._write.arrange import RenderOptions, arrange
 from toolrt.providers._write.declare import Tools, specs
 from toolrt.providers._write.piece import IMAGES, PDF, Piece, Style, data_url
 
-__all__ = ["Stream", "declare", "parse", "render"]
+__all__ = ["Stream", "declare", "messages", "parse", "render"]
 
 _WHOLE = Shape("openai_responses", "a finished response with output[] (events go to Stream)")
 _AUDIO = {"audio/wav", "audio/mpeg", "audio/mp4", "audio/webm", "audio/ogg"}
@@ -35,6 +35,16 @@ def parse(response: object, *, namespace: str | None = None) -> list[ToolCall]:
     return whole_calls(_WHOLE, response, namespace)
 
 
+def messages(response: object, *, namespace: str | None = None) -> list[Any]:
+    """Give a response's items for the history, mended where a server would refuse them."""
+    calls = iter(parse(response, namespace=namespace))
+    said = [
+        _for_history(record, next(calls) if is_ours(record, namespace) else None)
+        for record in _WHOLE.records(response, "output")
+    ]
+    return _without_last_thoughts(said)
+
+
 class Stream(ItemStream):
     """Collects the calls of a streamed response, each as soon as its item is done."""
 
@@ -51,9 +61,8 @@ class Stream(ItemStream):
             seen = list(response.items.values())
             unlisted = [item for item in seen if item.is_call and item not in response.listed]
             items = response.listed + unlisted if response.listed else seen
-            said += [_for_history(i) for i in items if (i.sent if i.is_call else i.done)]
-            while said and said[-1].get("type") == "reasoning":  # It needs the item that it led to.
-                said.pop()
+            whole = [i for i in items if (i.sent if i.is_call else i.done)]
+            said += _without_last_thoughts([_for_history(i.record, i.sent) for i in whole])
             for item in items:
                 if not item.done and get(item.record, "type") == "message":
                     text = "".join(self._pieces_of(key, item, "delta"))
@@ -73,11 +82,18 @@ def render(results: Iterable[ToolResult], **options: Unpack[RenderOptions]) -> l
     return outputs + notes
 
 
-def _for_history(item: Item) -> dict[str, Any]:
-    record = plain(item.record)
-    if call := item.sent:
+def _without_last_thoughts(said: list[Any]) -> list[Any]:
+    while said and said[-1].get("type") == "reasoning":  # It needs the item that it led to.
+        said.pop()
+    return said
+
+
+def _for_history(item: object, call: ToolCall | None) -> dict[str, Any]:
+    record = plain(item)
+    if call:
         call_id, _ = split_program(call.call_id or "")
-        record |= {"call_id": call_id, "arguments": text_for_history(call)}
+        name, arguments = name_for_history(call), text_for_history(call)
+        record |= {"call_id": call_id, "name": name, "arguments": arguments}
     return record
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from toolrt import ToolCall, Turn
 from toolrt.providers._ids import Ids
-from toolrt.providers._read.draft import Draft, as_arguments, as_one_turn, as_text
+from toolrt.providers._read.draft import Draft, as_arguments, as_one_turn, as_text, one_object
 from toolrt.providers._read.ending import call_finished
 
 
@@ -107,6 +107,7 @@ class BlockStream:
 
     def _send(self, incomplete: bool = False) -> list[ToolCall]:
         block = self._unsent.popleft()
+        block.fragments = [one_object(block.text)]
         for at, started in enumerate(self._inherited):
             if block.is_like(started):
                 del self._inherited[at]

@@ -1,7 +1,5 @@
 """Reads Chat Completions, from OpenAI and from the servers that nearly copy it."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,8 @@ from toolrt.providers._read.draft import (
     as_arguments,
     as_one_turn,
     as_text,
-    is_empty,
+    name_for_history,
+    one_object,
     text_for_history,
 )
 from toolrt.providers._read.ending import call_finished
@@ -26,8 +25,6 @@ _CHUNK = Shape("openai_chat", "a completion chunk with choices[].delta (whole on
 _PROSE = ("content", "refusal", "reasoning_content", "reasoning")
 # Fields of a response that a request does not take.
 _OUTPUT_ONLY = ("annotations", "parsed", "tool_calls")
-_NEXT_OBJECT = re.compile(r"\}\s*\{")
-_SPACE = re.compile(r"\s*")
 
 
 def parse(response: object, *, choice: int = 0) -> list[ToolCall]:
@@ -41,7 +38,7 @@ def parse(response: object, *, choice: int = 0) -> list[ToolCall]:
         reason = "stop"
     calls = []
     for at, (name, given) in enumerate(functions, 1):
-        arguments = _one_object(given) if isinstance(given, str) else as_arguments(given)
+        arguments = one_object(given) if isinstance(given, str) else as_arguments(given)
         followed = at < len(entries) or (not reason and arguments in ("{}", {}))
         finished = call_finished(reason, as_text(arguments), followed=followed)
         call_id = ids.take(_WHOLE.text(entries[at - 1], "id"))
@@ -206,7 +203,7 @@ class Stream:
     def _send(self, incomplete: bool = False) -> list[ToolCall]:
         slot = self._slots[self._done]
         self._done += 1
-        slot.fragments = [_one_object(slot.text)]
+        slot.fragments = [one_object(slot.text)]
         if slot.may_repeat and any(_repeats(slot, s) for s in self._slots if s.sent):
             return []
         slot.sent = slot.call(self._turn, incomplete=incomplete)
@@ -233,21 +230,6 @@ def _repeats(slot: _Slot, earlier: _Slot) -> bool:
         return True
     begun = "".join(earlier.text.split()).startswith("".join(slot.text.split()))
     return slot.name == earlier.name and begun and bool(slot.text)
-
-
-def _one_object(text: str) -> str:
-    """Undo what servers make of one object: they send it twice, or beside a `{}`."""
-    if not _NEXT_OBJECT.search(text):
-        return text
-    drafts, at, decoder = [], 0, json.JSONDecoder()
-    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            start, at = at, decoder.raw_decode(text, at)[1]
-        except (ValueError, RecursionError):
-            return text
-        drafts.append(Draft("", "", [text[start:at]]))
-    first, *others = [draft for draft in drafts if not is_empty(draft.text)] or drafts
-    return first.text if all(map(first.is_like, others)) else text
 
 
 def _reasoning_details(deltas: list[Any]) -> list[dict[str, Any]]:
@@ -290,7 +272,7 @@ def _function(shape: Shape, entry: object) -> tuple[str, object]:
 
 
 def _entry(call: ToolCall, signature: object) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": text_for_history(call)}
+    function = {"name": name_for_history(call), "arguments": text_for_history(call)}
     entry = {"id": call.call_id, "type": "function", "function": function}
     return entry | {"extra_content": signature} if signature else entry
 

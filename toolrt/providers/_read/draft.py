@@ -7,9 +7,11 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from toolrt import ToolCall, Turn
+from toolrt import ToolCall, Turn, portable_name
 
 _TOKENS = re.compile(r'\\.?|["{}]', re.DOTALL)
+_NEXT_OBJECT = re.compile(r"\}\s*\{")
+_SPACE = re.compile(r"\s*")
 
 
 def as_text(arguments: object) -> str:
@@ -34,14 +36,42 @@ def as_object(arguments: object) -> dict[str, Any] | None:
     return {} if arguments is None else arguments if isinstance(arguments, dict) else None
 
 
+def canonical(arguments: object) -> str:
+    """Give text that is the same for the same arguments. In Python, `True` would equal 1."""
+    decoded = as_object(arguments)
+    return as_text(arguments) if decoded is None else json.dumps(decoded, sort_keys=True)
+
+
 def is_empty(arguments: object) -> bool:
     """Whether arguments are blank or `{}`, which some servers send ahead of the real ones."""
     return not (arguments.strip("{} \t\r\n") if isinstance(arguments, str) else arguments)
 
 
+def one_object(text: str) -> str:
+    """Undo what servers make of one object: they send it twice, or beside a `{}`."""
+    if not _NEXT_OBJECT.search(text):
+        return text
+    drafts, at, decoder = [], 0, json.JSONDecoder()
+    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            start, at = at, decoder.raw_decode(text, at)[1]
+        except (ValueError, RecursionError):
+            return text
+        drafts.append(Draft("", "", [text[start:at]]))
+    first, *others = [draft for draft in drafts if not is_empty(draft.text)] or drafts
+    return first.text if all(map(first.is_like, others)) else text
+
+
+def name_for_history(call: ToolCall) -> str:
+    """Give a call's name as servers take it: they check a history's names as they do a tool's."""
+    return call.name if portable_name(call.name) == call.name else portable_name(call.bare_name)
+
+
 def for_history(call: ToolCall) -> dict[str, Any]:
     """Give a call's arguments as an object: servers refuse a history with anything else there."""
     decoded = {} if call.incomplete else as_object(call.arguments)
+    if decoded is None:  # The model copies what it sees succeed, so show what was understood.
+        decoded = call.read_arguments()
     return {"unparsed": call.arguments} if decoded is None else decoded
 
 
@@ -95,17 +125,7 @@ class Draft:
 
     def is_like(self, other: "Draft") -> bool:
         """Whether both have one name and the same arguments, however those are spaced."""
-        if self.name != other.name:
-            return False
-        mine = as_object(self.text)
-        # Compared as text, because in Python `True` equals 1.
-        return self.text == other.text or (
-            mine is not None and _canonical(mine) == _canonical(as_object(other.text))
-        )
+        return self.name == other.name and canonical(self.text) == canonical(other.text)
 
     def call(self, turn: Turn, *, incomplete: bool = False) -> ToolCall:
         return ToolCall(self.name, self.text or None, self.call_id, incomplete, turn=turn)
-
-
-def _canonical(value: object) -> str:
-    return json.dumps(value, sort_keys=True)

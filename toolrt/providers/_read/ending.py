@@ -11,7 +11,7 @@ _GOOD = """
     completed complete eos eos_token
 """
 # Some servers close up the text when tokens run out, so it only looks whole.
-_OUT_OF_TOKENS = "length model_length max_tokens model_context_window_exceeded"
+_OUT_OF_TOKENS = "length model_length max_tokens max_output_tokens model_context_window_exceeded"
 # With these the provider takes its response back, whole calls included.
 _WITHDRAWN = """
     refusal content_filter content_filtered guardrail_intervened cancelled failed

@@ -1,13 +1,13 @@
 """Reads the APIs whose responses are lists of output items: OpenAI's Responses and Realtime."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from toolrt import ToolCall, Turn
 from toolrt.providers._ids import Ids, with_program
-from toolrt.providers._read.draft import as_arguments, as_one_turn, is_empty
+from toolrt.providers._read.draft import as_arguments, as_one_turn, canonical, is_empty
 from toolrt.providers._read.ending import call_finished
 from toolrt.providers._read.fields import Shape, get
 
@@ -21,24 +21,30 @@ _ENDED = ("completed", "incomplete", "failed", "cancelled")
 def whole_calls(shape: Shape, response: object, namespace: str | None = None) -> list[ToolCall]:
     """Give the calls of a response that has ended."""
     ids = Ids(get(response, "id"))
-    status, records = _output(shape, response)
+    ending, records = _output(shape, response)
     calls = [
-        _call(shape, record, get(record, "arguments"), ids, _finished(record, status))
+        _call(shape, record, get(record, "arguments"), ids, _finished(record, ending, records))
         for record in records
-        if _is_ours(record, namespace)
+        if is_ours(record, namespace)
     ]
     return as_one_turn(calls)
 
 
 def _output(shape: Shape, response: object) -> tuple[str, Sequence[Any]]:
+    """Give why a response ended, and its items."""
     status = shape.text(response, "status")
     if status in ("queued", "in_progress"):
         raise shape.wrong(response, f"it is still {status}")
     # An error body may have a status too, so only the API's own excuses a missing output.
-    return status or "completed", shape.records(response, "output", required=status not in _ENDED)
+    records = shape.records(response, "output", required=status not in _ENDED)
+    if status == "incomplete":
+        details = get(response, "incomplete_details") or get(response, "status_details")
+        status = shape.text(details, "reason") or status
+    return status or "completed", records
 
 
-def _is_ours(record: object, namespace: str | None) -> bool:
+def is_ours(record: object, namespace: str | None) -> bool:
+    """Whether an item is a call for the runtime."""
     if get(record, "type") != "function_call":
         return False
     # A deferred function that is in no namespace comes back in one of its own name.
@@ -46,10 +52,13 @@ def _is_ours(record: object, namespace: str | None) -> bool:
     return not given or given in (namespace, get(record, "name"))
 
 
-def _finished(record: object, ending: str) -> bool:
-    # A call from a program stays `in_progress` in a response that has completed.
+def _finished(record: object, ending: str, listed: Sequence[Any] = ()) -> bool:
     status = get(record, "status")
-    return status != "incomplete" and call_finished(ending, followed=status == "completed")
+    # Some servers say `completed` of every item, even of the one in which the tokens ran out.
+    ran_out = ending == "max_output_tokens" and bool(listed) and record is listed[-1]
+    # A call from a program stays `in_progress` in a response that has completed.
+    followed = status == "completed" and not ran_out
+    return status != "incomplete" and call_finished(ending, followed=followed)
 
 
 def _call(
@@ -93,6 +102,32 @@ class Response:
     unsent: deque[Item] = field(default_factory=deque)
     listed: list[Item] = field(default_factory=list)  # As the closing event has them.
     ending: str = ""
+
+
+# What tells that a call in the closing event is one that was streamed, surest first. Servers
+# renumber the items there, and vLLM parses the output again and makes up new call ids.
+_TRAITS: tuple[Callable[[object], Hashable], ...] = (
+    lambda record: str(get(record, "call_id")),
+    lambda record: (str(get(record, "name")), canonical(get(record, "arguments"))),
+    lambda record: str(get(record, "name")),
+)
+
+
+def _recognise(records: dict[int, Any], streamed: list[Item]) -> dict[int, Item]:
+    """Give the streamed item of each record that has one, by the record's position."""
+    found: dict[int, Item] = {}
+    for trait in _TRAITS:
+        if len(found) in (len(records), len(streamed)):
+            break
+        taken = set(found.values())
+        free: defaultdict[Hashable, deque[Item]] = defaultdict(deque)
+        for item in streamed:
+            if item not in taken:
+                free[trait(item.record)].append(item)
+        for at, record in records.items():
+            if at not in found and (alike := free[trait(record)]):
+                found[at] = alike.popleft()
+    return found
 
 
 class ItemStream:
@@ -154,11 +189,10 @@ class ItemStream:
         )
         response = self._responses.setdefault(key, Response())
         items, call_id = response.items, self._shape.text(record, "call_id")
-        early = items.get((index, ""))
-        if call_id and early and early.is_call and not early.sent:
-            items[index, call_id] = items.pop((index, ""))  # It was announced before it had an id.
         item = items.get((index, call_id))
-        if item is None or item.is_call != _is_ours(record, self._namespace):
+        if item is None and (before := self._announced(response, record, index, done=done)):
+            item = items[index, call_id] = items.pop(before)
+        if item is None or item.is_call != is_ours(record, self._namespace):
             item = items[index, call_id] = self._add(response, record, index)
         item.update(record, done=done)
         ready = []
@@ -166,27 +200,33 @@ class ItemStream:
             ready.append(self._send(key, finished=True))
         return ready
 
+    def _announced(
+        self, response: Response, record: object, index: int, *, done: bool
+    ) -> tuple[int, str] | None:
+        """Give the key of the open call that this is, if its id or its index has changed since."""
+        if not (response.unsent and is_ours(record, self._namespace)):
+            return None
+        call_id, name = get(record, "call_id"), get(record, "name")
+        open_calls = {k: i for k, i in response.items.items() if i.is_call and not i.done}
+        if (index, "") in open_calls:
+            return index, ""
+        namesakes = [k for k, i in open_calls.items() if done and get(i.record, "name") == name]
+        same_id = [k for k in namesakes if k[1] == call_id]
+        return next(iter(same_id or [k for k in namesakes if k[0] == index]), None)
+
     def _end(self, closing: object) -> list[ToolCall]:
         key = self._shape.text(closing, "id")
         if key not in self._responses and "" in self._responses:
             key = ""
         response = self._responses.setdefault(key, Response())
         response.ending, records = _output(self._shape, closing)
-        # Servers renumber and rename items in the closing event; only the call ids hold still.
-        known: defaultdict[str, deque[Item]] = defaultdict(deque)
-        for item in response.items.values():
-            if item.is_call:
-                known[self._shape.text(item.record, "call_id")].append(item)
+        ours = {at: r for at, r in enumerate(records) if is_ours(r, self._namespace)}
+        streamed = _recognise(ours, [item for item in response.items.values() if item.is_call])
         response.listed = []
-        for record in records:
-            call_id = self._shape.text(record, "call_id")
-            if not _is_ours(record, self._namespace):
-                item = Item(record, None, is_call=False)
-            elif twins := known[call_id] or known[""]:
-                item = twins.popleft()
-            else:
-                item = self._add(response, record, None)
-                response.items[-1 - len(response.items), call_id] = item
+        for at, record in enumerate(records):
+            item = streamed.get(at) or self._add(response, record, None)
+            if item.is_call and at not in streamed:
+                response.items[-1 - len(response.items), self._shape.text(record, "call_id")] = item
             item.update(record, done=True)
             response.listed.append(item)
         calls = self._send_all(key)
@@ -194,7 +234,7 @@ class ItemStream:
         return [call for call in calls if not call.incomplete]
 
     def _add(self, response: Response, record: object, index: int | None) -> Item:
-        item = Item(record, index, _is_ours(record, self._namespace))
+        item = Item(record, index, is_ours(record, self._namespace))
         if item.is_call:
             response.unsent.append(item)
         return item
@@ -205,12 +245,13 @@ class ItemStream:
     def _send_all(self, key: str) -> list[ToolCall]:
         response, calls = self._responses[key], []
         ended_well = call_finished(response.ending)
+        listed = [item.record for item in response.listed]
         while response.unsent:
             item = response.unsent[0]
             # Otherwise its arguments may be among what never came.
             has_all = item in response.listed or not is_empty(self._arguments(key, item))
             judged = item.done and bool(response.ending) and (has_all or ended_well)
-            finished = judged and _finished(item.record, response.ending)
+            finished = judged and _finished(item.record, response.ending, listed)
             calls.append(self._send(key, finished=finished))
         return calls
 
@@ -231,10 +272,15 @@ class ItemStream:
 
     def _pieces_of(self, key: str, item: Item, field: str) -> list[str]:
         shape = self._shape
+        # Some servers give every call one index. Then only an id says whose a piece is.
+        calls = (other for other in self._responses[key].items.values() if other.is_call)
+        by_id = item.is_call and sum(other.index == item.index for other in calls) > 1
+        ids = {shape.text(item.record, "id"), shape.text(item.record, "call_id")} - {""}
         return [
             shape.text(event, field)
             for event in self._pieces
             if shape.index(event, "output_index") == item.index
+            and (not by_id or ids & {shape.text(event, "item_id"), shape.text(event, "call_id")})
             and shape.text(event, "response_id") == key
             and (get(event, "type") == _TEXT) != item.is_call
         ]

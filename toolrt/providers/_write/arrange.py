@@ -59,8 +59,10 @@ def arrange(
     # By position, because two results may be equal. A nested call is none of the model's.
     direct = [at for at, result in enumerate(batch) if result.parent is None]
     chosen = [at for at in direct if batch[at].first]
+    asked: dict[int, ToolCall] = {}
     if calls is not None:
-        chosen = _match(list(calls), batch, chosen, texts)
+        asked = _match(list(calls), batch, chosen, texts)
+        chosen = list(asked)
     if native:
         chosen = list(dict.fromkeys(chosen + direct))
 
@@ -71,7 +73,7 @@ def arrange(
         result = batch[at]
         if can_answer(result) and (style.counts_outputs or result.call_id not in answered):
             answered.add(result.call_id)
-            outputs[at] = writer.output(result)
+            outputs[at] = writer.output(result, asked.get(at))
     notes = []
     if style.media_follows:
         notes = [writer.attachment(piece) for piece in outputs.values() if piece.media]
@@ -117,21 +119,26 @@ def _without_superseded(batch: list[ToolResult], native: bool) -> list[ToolResul
 
 def _match(
     calls: Sequence[ToolCall], batch: list[ToolResult], replies: list[int], texts: Texts
-) -> list[int]:
-    """Give the position of each call's reply, adding one to the batch where it is missing."""
+) -> dict[int, ToolCall]:
+    """Give each call by the position of its reply, adding one to the batch where it is missing."""
     found: defaultdict[tuple[str | None, str], list[int]] = defaultdict(list)
     for at in replies:
         found[_key(batch[at])].append(at)
-    wanted = Counter(map(_key, calls))
+    # A reply has the tool's own name, which the call may have spelled loosely.
+    loosely = {(call_id, name.lower()): (call_id, name) for call_id, name in found}
+    keys = [
+        key if key in found else loosely.get((key[0], portable_name(call.bare_name).lower()), key)
+        for call, key in zip(calls, map(_key, calls), strict=True)
+    ]
     # Where an id was used in an earlier turn too, the newest replies are this turn's.
-    newest = {key: iter(found[key][-count:]) for key, count in wanted.items()}
-    chosen = []
-    for call in calls:
+    newest = {key: iter(found[key][-count:]) for key, count in Counter(keys).items()}
+    chosen = {}
+    for call, key in zip(calls, keys, strict=True):
         if not call.call_id:
             raise ValueError(f"The call of {call.name!r} has no id; pass the calls from parse")
-        position = next(newest[_key(call)], len(batch))
+        position = next(newest[key], len(batch))
         if position == len(batch):
             content = texts.pending.format(name=portable_name(call.name))
             batch.append(ToolResult(call.call_id, call.name, Status.RUNNING, content, final=False))
-        chosen.append(position)
+        chosen[position] = call
     return chosen

@@ -28,4 +28,4 @@ def _function_response(piece: Piece) -> dict[str, Any]:
     # Always wrapped, or a tool's own "error" key would read as a failure.
     response = {"error" if result.is_error else "output": piece.text}
     echo = {} if is_generated(result.call_id) else {"id": result.call_id}
-    return {**echo, "name": spoken_name(result), "response": response}
+    return {**echo, "name": spoken_name(piece), "response": response}

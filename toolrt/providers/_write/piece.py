@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from toolrt import Media, Status, ToolResult, portable_name
+from toolrt import Media, Status, ToolCall, ToolResult, portable_name
 from toolrt.providers._write.texts import Texts
 
 IMAGES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
@@ -32,14 +32,18 @@ class Piece(NamedTuple):
     result: ToolResult
     text: str
     media: list[Media]
+    call: ToolCall | None = None  # The call that it answers, if `render` was given that.
 
 
 def data_url(part: Media) -> str:
     return f"data:{part.mime_type};base64,{part.base64}"
 
 
-def spoken_name(result: ToolResult) -> str:
+def spoken_name(piece: Piece) -> str:
     """Give the tool's name as the model said it."""
+    result = piece.result
+    if piece.call:
+        return piece.call.name
     return result.name if result.status is Status.UNKNOWN_TOOL else portable_name(result.name)
 
 
@@ -49,13 +53,13 @@ class Writer:
     texts: Texts
     media: bool
 
-    def output(self, result: ToolResult) -> Piece:
+    def output(self, result: ToolResult, call: ToolCall | None) -> Piece:
         text, media = self._content(result)
         if self.style.refuses_blank and not text.strip():
             text = self.texts.empty.format(name=portable_name(result.name))
         if not self.style.flags_errors and result.is_error:
             text = self.texts.error.format(name=portable_name(result.name), content=text)
-        return Piece(result, _encodable(text), media)
+        return Piece(result, _encodable(text), media, call)
 
     def update(self, result: ToolResult) -> Piece:
         text, media = self._content(result)
