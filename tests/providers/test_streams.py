@@ -349,3 +349,13 @@ def test_why_a_response_is_incomplete_counts_as_it_does_in_chat(details, reason,
 def test_a_blocks_input_may_come_twice_or_after_a_placeholder(api, fragments):
     blocks = block_events(api, 0, "a", "f", fragments)
     assert started(api, [*blocks, stop_event(api, "tool_use")]) == [({"n": 1}, False)]
+
+
+@pytest.mark.parametrize(
+    ("reason", "cut_off"), [("length", True), ("content_filter", True), ("null", False)]
+)
+@pytest.mark.parametrize("api", ["openai_chat", *BLOCK_APIS])
+def test_a_good_ending_does_not_undo_a_bad_one(api, reason, cut_off):
+    *events, good = wire.events(api, [("a", "f", {})])
+    before = chunk(finish=reason) if api == "openai_chat" else stop_event(api, reason)
+    assert started(api, [*events, before, good]) == [({}, cut_off)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from toolrt import ToolCall, Turn
 from toolrt.providers._ids import Ids
 from toolrt.providers._read.draft import Draft, as_arguments, as_one_turn, as_text, one_object
-from toolrt.providers._read.ending import call_finished
+from toolrt.providers._read.ending import call_finished, last_word
 
 
 class Use(NamedTuple):
@@ -92,8 +92,8 @@ class BlockStream:
                 block.fragments = [as_text(block.use.arguments or None)]
 
     def _finish(self, reason: str) -> list[ToolCall]:
-        self._reason = reason
-        if not call_finished(reason):
+        self._reason = last_word(self._reason, reason)
+        if not call_finished(self._reason):
             return []
         for index in list(self._open):
             self._stop(index)

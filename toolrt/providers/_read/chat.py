@@ -15,7 +15,7 @@ from toolrt.providers._read.draft import (
     one_object,
     text_for_history,
 )
-from toolrt.providers._read.ending import call_finished
+from toolrt.providers._read.ending import call_finished, last_word
 from toolrt.providers._read.fields import Shape, get, has, plain
 
 _WHOLE = Shape("openai_chat", "a chat completion with choices[].message (chunks go to Stream)")
@@ -107,7 +107,7 @@ class Stream:
             for entry in entries:
                 ready += self._add(entry)
             if reason := _CHUNK.text(choice, "finish_reason"):
-                ready += self._finish(reason, alone=not entries)
+                ready += self._finish(last_word(self._reason, reason), alone=not entries)
         return ready
 
     def close(self) -> list[ToolCall]:

@@ -44,6 +44,11 @@ def call_finished(reason: str | None, arguments: object = None, *, followed: boo
     return followed or (isinstance(arguments, str) and Draft("", "", [arguments]).is_whole())
 
 
+def last_word(earlier: str, later: str) -> str:
+    """Give the reason that counts of two. A proxy may add its own `stop` to a bad ending."""
+    return earlier if _is_one_of(_OUT_OF_TOKENS + _WITHDRAWN, earlier) else later
+
+
 @functools.lru_cache(maxsize=64)
 def _is_one_of(words: str, reason: str) -> bool:
     # Some servers send the reason twice, and LangChain joins the two.
