@@ -171,6 +171,15 @@ async def test_an_edited_schema_leaves_the_other_parameters_as_they_were():
     assert await refused(subject, {"code": "b", "count": "1"})
 
 
+@pytest.mark.parametrize("pattern", [r"^\w+$", re.compile("^[é]$", re.I)])
+async def test_an_added_rule_does_not_change_what_a_fields_own_pattern_means(pattern):
+    field = Field(pattern=pattern, json_schema_extra={"maxLength": 1})
+    subject = typed_field(Annotated[str, field])
+    assert await accepted(subject, {"x": "É"}) == {"x": "É"}
+    assert await refused(subject, {"x": "!"})
+    assert await refused(subject, {"x": "ÉÉ"})
+
+
 PASSWORD = r"(?=.*[A-Z])(?=.*\d).{8,}"
 TOO_LONG = "too long to check"
 
@@ -203,10 +212,12 @@ async def test_a_costly_match_is_cut_short(pattern, limits, sent, cause):
     [
         (PASSWORD, "a long Passw0rd, with spaces"),
         (r"^(?!\s*$).+", "a" * 500_000),
-        (r"^(?:(?!secret).)*$", "a" * 4000),
+        (r"^(?:(?!secret).)*$", "a" * 100_000),
+        (r"(?<![(+*])end", "a" * 100_000 + "end"),
+        (r"^(?!\s)(?:\w+ ?)+$", "word " * 20_000),
         (r"\bend\b", "word " * 50_000 + "end"),
     ],
-    ids=["password", "not blank", "repeated", "word"],
+    ids=["password", "not blank", "repeated", "far in", "repeat after", "word"],
 )
 async def test_a_match_is_still_a_match(pattern, sent):
     for subject in with_pattern(pattern):

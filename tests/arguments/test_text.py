@@ -83,6 +83,8 @@ async def test_no_prefix_of_an_object_runs(subject):
         ("{'x': ['a' 'b']}", "expected `,` or `]`"),
         ("{'x': 'a',", "cut off"),
         ("{'x': 'a\\'}", "cut off"),
+        (r"""{"x": "echo 'it'\''s'"}""", "invalid escape"),
+        (r"{'x': 's/a\/b/c/'}", "invalid escape"),
         ('{"x": [,]}', "expected value"),
         ('{"x": [1,,]}', "Invalid JSON"),
         ('{"x": "a\x00b"}', "control character"),

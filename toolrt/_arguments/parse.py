@@ -45,10 +45,11 @@ _TOKEN = re.compile(
 )
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"', re.DOTALL)
 _ESCAPE_OR_BREAK = re.compile(r"\\.|[\n\r\t]", re.DOTALL)
-_JSON_SPELLING = {
-    "True": "true", "False": "false", "None": "null",
-    "\n": "\\n", "\r": "\\r", "\t": "\\t", '"': '\\"', "\\'": "'",
-}  # fmt: skip
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_BREAKS = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+# Between double quotes `\'` stays invalid: it may be the shell's or SQL's, backslash and all.
+# Between single ones `\/` is made invalid: Python keeps that backslash, and JavaScript drops it.
+_QUOTES = {'"': '\\"', "\\'": "'", "\\/": "\\?"}
 
 
 class InvalidArguments(Exception):
@@ -175,14 +176,12 @@ def _respell(token: re.Match[str]) -> str:
     if token["trailing_comma"]:
         return " "
     if (inside := token["single_quoted"]) is not None:
-        text = '"' + _ESCAPE_OR_QUOTE.sub(_json_spelling, inside) + ('"' if token["end"] else "")
-    if text[0] == '"':
-        return _ESCAPE_OR_BREAK.sub(_json_spelling, text)
-    return _json_spelling(token)
+        text = '"' + _swap(_ESCAPE_OR_QUOTE, _QUOTES, inside) + ('"' if token["end"] else "")
+    return _swap(_ESCAPE_OR_BREAK, _BREAKS, text) if text[0] == '"' else _CONSTANTS.get(text, text)
 
 
-def _json_spelling(match: re.Match[str]) -> str:
-    return _JSON_SPELLING.get(match[0], match[0])
+def _swap(pattern: re.Pattern[str], spellings: dict[str, str], text: str) -> str:
+    return pattern.sub(lambda match: spellings.get(match[0], match[0]), text)
 
 
 def _unwrap(text: str) -> tuple[dict[str, Any], str]:

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -226,8 +227,8 @@ def _takes_any(choices: Choices, kind: type) -> bool:
 #
 # Most run in linear time, and need nothing from here. One with a lookaround or a backreference
 # needs an engine that backtracks, as Python's always does, and a running match cannot be stopped.
-# So the longer the string, the fewer times the match may backtrack. A string that needs more is
-# refused as too long to check, never passed unchecked.
+# So if a backtrack can read far, then the longer the string, the fewer it is allowed. A string that
+# needs more is refused as too long to check, never passed unchecked.
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -238,7 +239,16 @@ _CHARACTERS_TO_READ = 2**25
 _MAX_BACKTRACKS = 2**20
 _MAX_SECONDS = 0.25  # Of CPU time, for all the strings of one check together.
 _BACKTRACKS = re.compile(r"\(\?<?[=!]|\\[1-9k]")
-_REPEATED_GROUP = re.compile(r"\)[*+{]")
+_PATTERN_TOKEN = re.compile(
+    r"""
+    (?P<reference>\\[1-9k] | \(\?P=\w+\))
+    | \\[pPux]\{[^}]*\} | \\. | \[(?:\\.|[^\]\\])*\]
+    | (?P<opening>\( (?P<peek>\?(?:<?[=!]|>))?)
+    | (?P<closing>\)) (?P<again>[*+{])?
+    | (?P<repeat>[*+{])
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 _PYTHON_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
 
 _deadline: ContextVar[list[float]] = ContextVar("toolrt pattern deadline")
@@ -327,14 +337,47 @@ def python_pattern_guard(node: dict[str, Any]) -> Callable[[Any], Any] | None:
 
 def _search(pattern: str, syntax: Literal["ecma262", "engine"], text: str) -> bool | None:
     """Whether the text has a match, or None if finding out would take too long."""
-    backtracks = min(_MAX_BACKTRACKS, _CHARACTERS_TO_READ >> len(text).bit_length())
-    # A lookaround that is repeated may read on from every character, without backtracking once.
-    if len(text) > backtracks and _REPEATED_GROUP.search(pattern) and _BACKTRACKS.search(pattern):
+    backtracks, rereads = _MAX_BACKTRACKS, _rereads(pattern)
+    if rereads != "never":
+        backtracks = min(backtracks, _CHARACTERS_TO_READ >> len(text).bit_length())
+    if rereads == "at each character" and len(text) > backtracks:
         return None
     error = next(_matcher(pattern, syntax, max(backtracks, 1)).iter_errors(text), None)
     if error is None:
         return True
     return False if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Pattern) else None
+
+
+@dataclass(slots=True)
+class _Group:
+    peeks: bool = False  # It is a lookaround, or an atomic group.
+    has_peek: bool = False  # It holds one, so the engine counts each step of a repeat of it.
+    has_repeat: bool = False
+    peeks_far: bool = False  # It holds one with a repeat inside, or a backreference.
+
+
+@lru_cache(maxsize=1024)
+def _rereads(pattern: str) -> Literal["never", "at each backtrack", "at each character"]:
+    """Say when a match may read far ahead in one step, which the engine does not count."""
+    groups, reads_far = [_Group()], False
+    for token in _PATTERN_TOKEN.finditer(pattern):
+        if token["opening"]:
+            groups.append(_Group(peeks=bool(token["peek"])))
+        elif token["reference"]:
+            reads_far = groups[-1].peeks_far = True
+        elif token["repeat"]:
+            reads_far = groups[-1].has_repeat = True
+        elif token["closing"] and len(groups) > 1:
+            inner, outer = groups.pop(), groups[-1]
+            has_peek = inner.peeks or inner.has_peek
+            peeks_far = inner.peeks_far or (inner.peeks and inner.has_repeat)
+            if token["again"] and peeks_far:
+                return "at each character"
+            reads_far |= peeks_far or bool(token["again"] and not has_peek)
+            outer.has_peek |= has_peek
+            outer.has_repeat |= inner.has_repeat or bool(token["again"])
+            outer.peeks_far |= peeks_far
+    return "at each backtrack" if reads_far else "never"
 
 
 @lru_cache(maxsize=1024)

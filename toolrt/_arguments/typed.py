@@ -69,7 +69,7 @@ class TypedParameters:
         self._has_dicts = "$defs" in schema and b'"additionalProperties":{' in to_json(schema)
         self._compile = partial(_compile_validator, core, is_signature=is_signature)
         self._thorough = self._compile(faults="all").validate_json
-        self._schema_checks = _schema_checks(schema, _unchecked_parameters(core))
+        self._schema_checks = _schema_checks(schema, core)
         self.validate: Callable[[str], Any] = self.validate_in_full
         if not self._schema_checks:
             compile_quick = partial(
@@ -171,14 +171,20 @@ def _faults(error: ValidationError) -> list[str]:
     return faults
 
 
-def _schema_checks(schema: Schema, names: set[str] | None) -> list[Callable[[Any, int], list[str]]]:
-    """Compile the schemas of these parameters, or the whole schema, to be checked as raw ones."""
+def _schema_checks(schema: Schema, core: Any) -> list[Callable[[Any, int], list[str]]]:
+    """Compile the parts of a schema that may demand more than pydantic, to check as raw ones."""
+    names = _unchecked_parameters(core)
     if names == set():
         return []
     from toolrt._arguments.raw import RawParameters
 
     # `Field(required=True)` is a common slip, and is not valid JSON Schema.
-    schema = from_json(re.sub(rb'"required":(?:true|false)', b'"required":[]', to_json(schema)))
+    written = re.sub(rb'"required":(?:true|false)', b'"required":[]', to_json(schema))
+    # pydantic checks its own patterns, and to it `\w` matches "é", as it does not in JSON Schema.
+    for own in {node["pattern"] for node in walk(core, {}) if "pattern" in node}:
+        source = to_json(getattr(own, "pattern", own))
+        written = written.replace(b'"pattern":' + source, b'"pattern":""')
+    schema = from_json(written)
     parts = [schema]
     if names is not None:
         properties, definitions = schema.get("properties", {}), schema.get("$defs", {})
