@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import contextvars
+import sys
 import threading
 
 import anyio
@@ -251,16 +252,18 @@ def test_a_loop_that_ends_without_a_close_does_not_hang():
     assert probe.starts == [1]
 
 
-async def test_a_call_whose_task_is_cancelled_before_its_body_is_not_unknown(start):
-    if not hasattr(asyncio, "eager_task_factory"):
-        pytest.skip("only an eager task takes a step before its body")
-    probe, loop = Probe(), asyncio.get_running_loop()
-    rt, factory = await start(probe.tool), loop.get_task_factory()
-    loop.set_task_factory(asyncio.eager_task_factory)
-    handle = rt.submit("job", {"n": 1})
-    loop.set_task_factory(factory)
-    next(task for task in asyncio.all_tasks() if task.get_name() == "job").cancel()
-    assert (await statuses(handle), probe.starts) == (["cancelled"], [])
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="there is no eager task factory")
+def test_a_call_whose_eager_task_is_cancelled_before_its_body_is_not_unknown():
+    probe = Probe()
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        async with Runtime([probe.tool]) as rt:
+            handle = rt.submit("job", {"n": 1})
+            next(task for task in asyncio.all_tasks() if task.get_name() == "job").cancel()
+            return await statuses(handle)
+
+    assert (asyncio.run(main()), probe.starts) == (["cancelled"], [])
 
 
 async def test_a_body_that_a_close_waits_for_can_make_nested_calls(start):

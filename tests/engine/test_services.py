@@ -27,6 +27,9 @@ class Permissive:
     def received(self, conversation, result):
         pass
 
+    def told(self, conversation, result, number):
+        pass
+
 
 @pytest.mark.parametrize("cancelled", [False, True])
 async def test_an_async_listener_keeps_its_context_though_its_task_is_cancelled_unstarted(
