@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import dataclasses
+import io
 import itertools
 import json
 import sqlite3
@@ -221,3 +222,27 @@ def test_the_shortcut_changes_nothing(value):
         patch.setattr(lazy, "_is_built_in_data", lambda value: False)
         expected = lazy.is_lazy(value)
     assert lazy.is_lazy(value) == expected
+
+
+@either_body
+@pytest.mark.parametrize(
+    ("error", "content"),
+    [(ToolError("Declined."), "Declined."), (KeyError("k"), "give failed with an internal error.")],
+)
+async def test_an_exception_that_is_returned_is_no_success(start, plain, error, content):
+    result = await (await start(giving(lambda: error, plain))).call("give")
+    assert (result.status, result.content, result.exception) == ("error", content, error)
+
+
+async def test_a_tool_error_among_results_keeps_its_message(start):
+    outcomes = [1, ToolError("Declined."), KeyError("secret")]
+    result = await (await start(giving(lambda: outcomes))).call("give")
+    assert result.content == '[1,{"error":"Declined."},"[KeyError: not available as text]"]'
+
+
+@either_body
+async def test_a_buffer_gives_all_that_was_written_to_it(start, plain):
+    buffer = io.StringIO()
+    buffer.write("a,b\n1,2")
+    result = await (await start(giving(lambda: buffer, plain))).call("give")
+    assert result.content == "a,b\n1,2"

@@ -16,6 +16,7 @@ from typing import Any
 from pydantic_core import SchemaSerializer, core_schema
 
 from toolrt import _log
+from toolrt._errors import ToolError
 from toolrt._results.media import Media
 from toolrt._results.messages import Messages
 
@@ -160,6 +161,8 @@ def converter_for(kind: type) -> Callable[[Any], Any] | None:
     for names, convert in _BY_ATTRIBUTES:
         if all(hasattr(kind, name) for name in names):
             return convert
+    if issubclass(kind, ToolError):  # As from `gather`. No other exception's text is for the model.
+        return lambda error: {"error": str(error)}
     if kind is range:
         return lambda numbers: repr(numbers) if numbers[_MAX_RANGE:] else list(numbers)
     if issubclass(kind, UserString):  # A sequence whose items are sequences, without end.

@@ -10,6 +10,7 @@ import concurrent.futures
 import copy
 import dataclasses
 import inspect
+import io
 import marshal
 import sys
 import time
@@ -194,7 +195,10 @@ class _Finisher:
             if isinstance(kind, _Lazy):
                 raise _too_much(f"{_MAX_DEPTH} levels")
             return value
-        if kind is _Lazy.ITERABLE:
+        result: Any
+        if isinstance(value, io.StringIO | io.BytesIO):  # Its lines start where the writing ended.
+            result = value.getvalue()
+        elif kind is _Lazy.ITERABLE:
             result = []
             for item in value:
                 result.append(await self._take(item, depth))

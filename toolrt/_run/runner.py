@@ -145,8 +145,8 @@ class Runner:
                     output = await plan.invoke(call.args, ctx)
                 else:
                     output = await self._execute(call, call.args, CallContext(call, engine))
-                if type(output) is not str and is_lazy(output):
-                    output = await settle(output)
+                if type(output) is not str and _is_unfinished(output):
+                    output = await _finish(output)
             finally:
                 if scope is not None:
                     del self._scopes[call]
@@ -177,8 +177,8 @@ class Runner:
             plan = call.tool._plan
             body = plan.invoke(args, ctx) if plan.is_on_loop else self._execute(call, args, ctx)
             output = await body
-            if is_lazy(output):
-                output = await settle(output)
+            if _is_unfinished(output):
+                output = await _finish(output)
             # The work is done. A cancel that hit the middleware now would report it as not done.
             call.returned = True
             if call in self._scopes:
@@ -259,3 +259,15 @@ def _enter(
     layer: Middleware, ctx: RunContext[Any], run: Callable[[Any], Awaitable[Any]], args: Any
 ) -> Awaitable[Any]:
     return layer(ctx, args, run)
+
+
+def _is_unfinished(output: Any) -> bool:
+    return is_lazy(output) or isinstance(output, Exception)
+
+
+async def _finish(output: Any) -> Any:
+    """Do the work that a body left in its return value. A returned exception is no success."""
+    output = await settle(output)
+    if isinstance(output, Exception):
+        raise output
+    return output
