@@ -577,6 +577,7 @@ class Errand(Job, Generic[T]):
 
     async def wait(self) -> T:
         outcome = await self._outcome
+        del self._outcome  # A scan's has its draft, which leads back here.
         if isinstance(outcome, Exception):
             raise outcome
         return outcome  # type: ignore[no-any-return]
