@@ -11,7 +11,7 @@ from toolrt import Runtime, tool
 from toolrt._durable import rows
 from toolrt._durable.store import Batch
 
-# As the peers do, it runs equal calls once, whatever conversation they are in, and keeps their result.
+# As the peers do, it runs equal calls once, in any conversation, and keeps their result.
 _ONCE = {
     "on_duplicate": "queue",
     "duplicate_key": "args",
@@ -26,13 +26,17 @@ def place_of(kind, address, name):
 
 
 @asynccontextmanager
-async def coordinated(body, kind, address, lease=60, name="toolrt", options=_ONCE):
-    """The lease and the timeout are long, because a peer that blocks shares the event loop."""
+async def coordinated(body, kind, address, lease=60, name="toolrt", options=_ONCE, shared=True):
+    """Unless `shared`, each call has a session of its own, as a request to a web service does."""
     place = place_of(kind, address, name)
-    coordinator = place.coordinator(lease=lease, timeout=30)
+    coordinator = place.coordinator(lease=lease, timeout=30)  # A busy disk is no outage.
 
     async def dispatch(arguments, call_id):
         return (await session.call(NAME, arguments, call_id=call_id)).content
+
+    async def request(arguments, call_id):
+        async with runtime.session(call_id) as own:
+            return (await own.call(NAME, arguments, call_id=call_id)).content
 
     async def recorded():
         return sum('"done"' in text for text in (await place.texts(rows.CALLS)).values())
@@ -42,7 +46,7 @@ async def coordinated(body, kind, address, lease=60, name="toolrt", options=_ONC
             Runtime([tool(as_async(body), **options)], coordinator=coordinator) as runtime,
             runtime.session("chat") as session,
         ):
-            yield Recorder(recorded, dispatch)
+            yield Recorder(recorded, dispatch if shared else request)
     finally:
         await place.aclose()
 

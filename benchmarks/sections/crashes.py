@@ -17,8 +17,9 @@ from benchmarks.work import ANSWER, OnThread, numbered
 _STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL", "redis": "Redis"}
 _WIDTH = 100
 _FEW_THREADS = 8  # Threads that share the GIL may get more done than one for each call.
-# For a lone call, and for many at once. A lone call of toolrt 0.2.0 was at 0.74 of Powertools.
-_TARGETS = {"DBOS": (3, 20), "Powertools": (0.74, 3)}
+# The targets. For a lone call on Redis it is where toolrt 0.2.0 stood.
+_ALONE = {"DBOS": 3, "Powertools": 0.74}
+_TOGETHER = {"DBOS": 20, "Powertools": 3}
 _LARGE = 1.5  # How many times as much a call may cost in a large store.
 
 
@@ -100,7 +101,7 @@ class _Client:
 async def _speed(bench, kind, address, peers):
     ours, title, work = load("benchmarks.peers.toolrt_store"), _STORES[kind], OnThread()
     finished, width = bench.size((20, 3), (20_000, _WIDTH), (1_000_000, _WIDTH))
-    rounds, seconds = bench.size((1, 0), (1, 0.1), (5, 0.5))
+    rounds, seconds = bench.size((1, 0), (1, 0.1), (5, 0.4))
     async with AsyncExitStack() as stack:
 
         async def start(engine, **options):
@@ -110,6 +111,7 @@ async def _speed(bench, kind, address, peers):
         clients = {
             "ours": await start(TOOLRT_RECORDER, name="empty"),
             "plain": await start(TOOLRT_RECORDER, name="plain", options={}),
+            "sessions": await start(TOOLRT_RECORDER, name="sessions", shared=False),
             "large": (large := await start(TOOLRT_RECORDER, name="large")),
             **{peer: await start(peer) for peer in peers},
         }
@@ -129,22 +131,19 @@ async def _speed(bench, kind, address, peers):
             await place.until(expired, lambda rows: not rows)
         left = len(await place.texts(expired))
 
-    def rows(name, unit, figures, which):
-        def peer_of(engine):
-            return Peer(
-                engine.name, figures[engine], target=_TARGETS.get(engine.name, [None] * 2)[which]
-            )
-
+    def rows(name, unit, figures, targets):
+        theirs = [Peer(peer.name, figures[peer], target=targets.get(peer.name)) for peer in peers]
         empty = Baseline("an empty store", figures["ours"], _LARGE)
-        yield Row(name, unit, figures["ours"], list(map(peer_of, peers)))
+        yield Row(name, unit, figures["ours"], theirs)
         yield Row(f"{name}, plain tool", unit, figures["plain"])
+        yield Row(f"{name}, a session each", unit, figures["sessions"])
         yield Row(f"{name}, {finished:,} finished", unit, figures["large"], baseline=empty)
 
+    milliseconds = {key: each * 1e3 for key, each in alone.items()}
+    rates = {key: 1 / each for key, each in together.items()}
     return [
-        *rows(f"{title}, p50 alone", "ms", {key: each * 1e3 for key, each in alone.items()}, 0),
-        *rows(
-            f"{title}, {width} at once", "calls/s", {k: 1 / each for k, each in together.items()}, 1
-        ),
+        *rows(f"{title}, p50 alone", "ms", milliseconds, _ALONE),
+        *rows(f"{title}, {width} at once", "calls/s", rates, _TOGETHER),
         Row(f"{title}, left of {count:,} expired", "rows", left, limit=0),
     ]
 
