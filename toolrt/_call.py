@@ -10,7 +10,7 @@ import itertools
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeAlias
@@ -26,6 +26,7 @@ from toolrt._settings import Middleware
 from toolrt._toolsets import Catalog
 
 Arguments: TypeAlias = str | bytes | Mapping[str, Any] | None
+Signals: TypeAlias = Mapping[type[Exception], Status]
 # Who shares something: everyone `()`, a tenant `(tenant,)`, or a conversation `(tenant, id)`.
 Scope: TypeAlias = tuple[str | None, ...]
 # Who shares it, the tool's name, and the tool's own key.
@@ -65,13 +66,14 @@ class Turn:
 
     The calls that a provider adapter gives know their turn. For others, pass one to each `submit`.
     Order is tracked only if the session has a `sequential` tool, so set `ordered` if such a tool
-    may come through `submit(tool=)`.
+    may come through `submit(tool=)`. To resume a turn, give the calls that it has run as `earlier`.
     """
 
-    __slots__ = ("_began", "_latest", "_ordered")
+    __slots__ = ("_began", "_earlier", "_latest", "_ordered")
 
-    def __init__(self, *, ordered: bool = False) -> None:
+    def __init__(self, *, ordered: bool = False, earlier: Sequence[ToolCall] = ()) -> None:
         self._ordered = ordered
+        self._earlier = earlier
         # Written by the scheduler.
         self._began: tuple[int, float] | None = None  # Its first call's number and time.
         self._latest: dict[Key, Call] = {}  # The last call admitted under each key, ended or not.
@@ -300,7 +302,7 @@ class Call:
 
     __slots__ = (  # noqa: RUF023
         "number", "id", "name", "session", "arrived", "turn", "context", "parent", "parent_id",
-        "tool", "text", "args", "rules", "middleware", "on_progress",
+        "tool", "text", "args", "rules", "middleware", "signals", "on_progress",
         "state", "cancellable", "stop",
         "task", "returned",
         "uncut_size",
@@ -341,6 +343,7 @@ class Call:
                 self.parent_id = maker.id
         self.rules: Rules | None = None
         self.middleware = middleware  # Its own, inside the runtime's.
+        self.signals: Signals | None = None
 
         # Written by the scheduler.
         self.state = NEW

@@ -31,6 +31,7 @@ from toolrt._call import (
     Conversation,
     Scope,
     SessionState,
+    Signals,
     ToolCall,
     Turn,
     request_of,
@@ -151,6 +152,7 @@ class Engine:
         turn: Turn | None,
         may_be_eager: bool,
         on_progress: Callable[[CallProgress], object] | None = None,
+        signals: Signals | None = None,
         tool: AnyTool | None = None,
         middleware: tuple[Middleware, ...] = (),
     ) -> Call:
@@ -181,9 +183,11 @@ class Engine:
         name = name if tool is None else tool.name
         parent = tasks.current.get()
         call = Call(call_id, name, session, tasks.now(), turn, copy_context(), parent, middleware)
-        call.on_progress = on_progress
+        call.on_progress, call.signals = on_progress, signals
         if turn is not None and turn._began is None:
             self.scheduler.open_turn(turn, call)
+            for request in turn._earlier:
+                self._recall(session, turn, request)
         # A redelivery is answered even if its tool has been removed since.
         if call_id in conversation.by_id and not incomplete:  # noqa: SIM102
             if (original := self._redeliver(call, arguments)) is not None:
@@ -216,6 +220,14 @@ class Engine:
                 calls.append(self.submit(session, request, None, None, turn, False))
         finally:
             self._carrying_out = was_carrying_out
+
+    def _recall(self, session: SessionState, turn: Turn, request: ToolCall) -> None:
+        """Count a call that ran before its turn was resumed as one of that turn's."""
+        if (tool := session.catalog.by_name.get(request.name)) is not None:
+            now = self.tasks.now()
+            call = Call(request.call_id, tool.name, session, now, None, copy_context(), None)
+            if self.admission.check(call, tool, request.arguments, False, True) is None:
+                self.scheduler.recall(call, turn)
 
     def _redeliver(self, call: Call, arguments: Arguments) -> Call | None:
         """Give the call in flight that has this one's id, name and arguments, and join it."""

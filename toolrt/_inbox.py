@@ -38,6 +38,16 @@ class _Block(NamedTuple):
     caller: Any  # The call whose body it is in. Other bodies inherit it, but are not in it.
 
 
+class Kept(NamedTuple):
+    """What `keep_results` gives. Calling it puts back the block's results so far."""
+
+    put_back: Callable[[], None]
+    add: Callable[[ToolResult], None]
+
+    def __call__(self) -> None:
+        self.put_back()
+
+
 _blocks: ContextVar[tuple[_Block, ...]] = ContextVar("toolrt keep_results", default=())
 
 
@@ -244,7 +254,7 @@ class Inbox:
     # Receipts
 
     @contextmanager
-    def transaction(self, conversation: Conversation) -> Iterator[Callable[[], None]]:
+    def transaction(self, conversation: Conversation) -> Iterator[Kept]:
         """See `keep_results`."""
         block = _Block(object(), self._tasks.current.get())
         given = conversation.blocks[block.name] = {}
@@ -255,8 +265,13 @@ class Inbox:
         def put_back() -> None:
             self.put_back(conversation, list(given.values()))
 
+        def add(result: ToolResult) -> None:
+            given[id(result)] = result
+            if self._store is not None and conversation.id is not None:
+                self._store.keep(conversation.scope, result)
+
         try:
-            yield put_back
+            yield Kept(put_back, add)
             ended_well = True
         finally:
             # Not `reset`: an async generator's block may end in another context than it began in.

@@ -82,7 +82,11 @@ class Outcomes:
 
     def _failed(self, call: Call, error: BaseException, leaves: list[BaseException]) -> ToolResult:
         is_meant = all(isinstance(leaf, ToolError) for leaf in leaves)
-        if not is_meant:
+        signals = call.signals or {}
+        signal = next((signals[kind] for kind in signals if isinstance(error, kind)), None)
+        if signal is Status.NEEDS_APPROVAL:
+            return self.say(call, signal, "needs_approval")
+        if not is_meant and signal is None:
             _log.error("call failed", error, **call.about())
         # Cancelled from outside, as by a dying loop: to say that it failed would invite a retry.
         if isinstance(error, CancelledError) and call.task and call.task.cancelling():

@@ -9,13 +9,14 @@ from typing import Any, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
-from toolrt._call import Arguments, Call, SessionState, ToolCall, Turn
+from toolrt._call import Arguments, Call, SessionState, Signals, ToolCall, Turn
 from toolrt._define.options import ToolFlag
 from toolrt._define.tool import Tool
 from toolrt._engine import Engine
 from toolrt._errors import CancelUnknownError, NotCancellableError
 from toolrt._events import CallProgress, Listener
 from toolrt._handle import CallHandle
+from toolrt._inbox import Kept
 from toolrt._lifetime import Sessions, awaited_calls
 from toolrt._reports import CallSnapshot, snapshot_fields
 from toolrt._results.result import Status, ToolResult
@@ -63,15 +64,20 @@ class Session(Generic[UserData]):
         call_id: str | None = None,
         turn: Turn | None = None,
         on_progress: Callable[[CallProgress], object] | None = None,
+        signals: Signals | None = None,
     ) -> ToolResult:
         """Run one call and give its reply. Nothing that the model or the body does raises here.
 
         If the awaiting task is cancelled, a CANCELLABLE call is cancelled and any other finishes;
         either way the reply goes to `take_updates()`. `turn` is as for `submit`. `on_progress`
-        hears this call's progress while its reply is awaited.
+        hears this call's progress while its reply is awaited. `signals` lists the exceptions by
+        which a body speaks to its host. They are not logged, and each has the call's status:
+        `error`, or `needs_approval` if the host will ask a person and make the call again.
         """
         engine = self._engine
-        call = engine.submit(self._state, name, arguments, call_id, turn, True, on_progress)
+        call = engine.submit(
+            self._state, name, arguments, call_id, turn, True, on_progress, signals
+        )
         try:
             if call.reply is None:
                 await queue_behind(call)
@@ -133,7 +139,7 @@ class Session(Generic[UserData]):
         """
         engine = self._engine
         call = engine.submit(
-            self._state, name, arguments, call_id, turn, False, None, tool, tuple(middleware)
+            self._state, name, arguments, call_id, turn, False, None, None, tool, tuple(middleware)
         )
         engine.inbox.remove_reader(call)
         return CallHandle(call, engine)
@@ -314,12 +320,13 @@ class Session(Generic[UserData]):
         await self.aclose()
 
 
-def keep_results(session: Session[Any]) -> AbstractContextManager[Callable[[], None]]:
+def keep_results(session: Session[Any]) -> AbstractContextManager[Kept]:
     """Count the results that a `with` block is given as received only if the block ends well.
 
     If it raises or is cancelled, the replies and updates that it got from this conversation, in its
     own task or any that it started, go back to `take_updates()`. It gives a function that
-    sends them back at once, for a block that gives up without an exception.
+    sends them back at once, for a block that gives up without an exception. That function's `add`
+    takes a result that was received outside the block.
     """
     session._engine.tasks.require_loop()
     return session._engine.inbox.transaction(session._state.conversation)

@@ -3,6 +3,7 @@ import warnings
 from contextlib import AsyncExitStack, suppress
 
 import pytest
+import structlog
 
 # Set before any framework is imported, so that none of them tries the network.
 os.environ.update(
@@ -17,6 +18,13 @@ with warnings.catch_warnings():  # Pipecat imports it, and Python 3.11 and 3.12 
     warnings.simplefilter("ignore", DeprecationWarning)
     with suppress(ModuleNotFoundError):
         import audioop  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """`capture_logs` leaves structlog configured, which would hide later tests' logs."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel._loop import AsyncPregelLoop
 from langgraph.types import Command, RetryPolicy, interrupt
 from pydantic import ValidationError
+from structlog.testing import capture_logs
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.langchain import HELLO, THREAD, LangChain, LangGraph
@@ -76,7 +77,9 @@ async def test_bodies_can_pause_the_graph(serve, options):
 
     host = await serve(ask)
     await host.begin(call("ask", "a", question="who?"), call("ask", "b", question="when?"))
-    await answer_all(host, str.upper)
+    with capture_logs() as logs:
+        await answer_all(host, str.upper)
+    assert [log for log in logs if log["log_level"] == "error"] == []
     assert host.requests[-1].outputs == {"a": ("WHO?", False), "b": ("WHEN?", False)}
 
 
@@ -334,3 +337,22 @@ async def test_outside_a_graph(start):
     assert (message.status, pay.calls) == ("error", [])
     with pytest.raises(NotImplementedError, match="use ainvoke"):
         book.invoke({})
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("first", "runs"), [(APPROVE, ["a"]), (REJECT, ["b"])])
+async def test_duplicates_that_are_approved_one_by_one_run_once(
+    start, host_type, restarts, first, runs
+):
+    book = Gate(needs_approval=True, on_duplicate="reject", is_open=True)
+    host = host_type(await start(book.tool))
+    host.script.append([call("book", "a"), call("book", "b")])
+    state = await host.run()
+    for answer in first, APPROVE:
+        if restarts:
+            saver, host = host.saver, host_type(await start(book.tool))
+            host.saver = host.graph.checkpointer = saver
+        pause = min(state["__interrupt__"], key=lambda pause: pause.value["tool_call_id"])
+        state = await host.run(Command(resume={pause.id: answer}))
+    assert book.calls == runs
+    assert [output.is_error for output in host.requests[-1].outputs.values()].count(True) == 1

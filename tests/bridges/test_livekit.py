@@ -202,6 +202,39 @@ async def test_no_toolset_is_made_if_methods_would_not_be_found(start, monkeypat
         SessionToolset(await start())
 
 
+async def test_no_toolset_is_made_if_a_private_name_has_gone(start, monkeypatch):
+    monkeypatch.setattr(agent_module, "_set_activity_task_info", lambda task: None)
+    bridge.note_starts.cache_clear()
+    with pytest.raises(RuntimeError, match="does not support this version of LiveKit"):
+        SessionToolset(await start())
+
+
+async def test_a_remembered_handoff_gives_no_caller_anothers_agent(start):
+    @tool(remember=60, duplicate_within="global")
+    async def transfer():
+        return Agent(instructions="You know the first caller."), "Transferred."
+
+    runtime, has_moved = await start(transfer), []
+    for caller in "alice", "bob":
+        async with runtime.session(caller) as session:
+            host = LiveKit(session)
+            await host.open()
+            await host.begin(call("transfer"))
+            await host.idle()
+            has_moved.append(host.voice.current_agent is not host.agent)
+            await host.close()
+    assert has_moved == [True, False]
+
+
+async def test_an_earlier_sessions_result_follows_a_handoff_that_comes_first(serve):
+    host = await serve(Gate(is_open=True).tool)
+    host.session.put_back([await host.session.call("book")])
+    await settle()
+    host.voice.update_agent(Agent(instructions="Take over.", tools=[host.toolset]))
+    await settle()
+    assert str((await host.chat()).raw).count("book got seat 1") == 1
+
+
 async def test_a_body_awaits_an_agent_task_whose_tools_are_methods(serve):
     class AskSeat(AgentTask):
         @tool(on_duplicate="reject")

@@ -29,7 +29,7 @@ from tests.bridges.hosts.openai_agents import CONFIG, OpenAIAgents, PlainOpenAIA
 from tests.bridges.hosts.pipecat import Pipecat
 from tests.bridges.hosts.pydantic_ai import PydanticAI, ResumingPydanticAI
 from tests.bridges.tools import Gate, finishing, settle, snap
-from toolrt import ToolFlag, ToolResult
+from toolrt import ToolFlag, ToolResult, tool
 from toolrt.bridges import keep_results
 from toolrt.bridges.langchain import SessionMiddleware
 from toolrt.bridges.openai_agents import take_updates
@@ -565,3 +565,22 @@ async def test_a_failure_that_a_middleware_handles_puts_nothing_back(serve, orde
     host.script += [call("book")], fail
     await host.run()
     assert host.session.take_updates() == []
+
+
+@pytest.mark.parametrize("host_type", [PydanticAI, StatelessLangChain], indirect=True)
+async def test_a_sub_agent_leaves_a_late_result_to_the_agent_that_asked_for_it(serve, host_type):
+    book = Gate(updates=["looking"])
+
+    @tool
+    async def delegate() -> str:
+        book.open.set()
+        await finished.wait()
+        await inner.run()
+        return "Delegated."
+
+    host = await serve(book.tool, delegate)
+    inner, finished = host_type(host.session), finishing(host.session, "a")
+    host.script += [call("book", "a")], [call("delegate", "b")]
+    await host.run()
+    assert "book got seat 1" not in inner.requests[-1].text
+    await assert_heard_once(host, "book got seat 1")

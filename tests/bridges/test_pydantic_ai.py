@@ -11,6 +11,7 @@ from pydantic_ai.messages import (
     ToolCallPart,
 )
 from pydantic_ai.models.function import FunctionModel
+from structlog.testing import capture_logs
 
 from tests.bridges.hosts import call
 from tests.bridges.hosts.pydantic_ai import PydanticAI
@@ -106,7 +107,9 @@ async def test_a_body_can_ask_for_a_retry(serve):
         raise ModelRetry("Be more precise.")
 
     host = await serve(picky)
-    assert await host.ask(call("picky")) == {"c1": ("Be more precise.", True)}
+    with capture_logs() as logs:
+        assert await host.ask(call("picky")) == {"c1": ("Be more precise.", True)}
+    assert "error" not in [log["log_level"] for log in logs]
 
 
 async def test_the_last_call_of_a_cut_off_turn_does_not_run(serve):

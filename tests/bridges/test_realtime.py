@@ -8,7 +8,12 @@ from itertools import count
 
 import aiohttp
 import pytest
-from agents.realtime import OpenAIRealtimeWebSocketModel, RealtimeAgent, RealtimeRunner
+from agents.realtime import (
+    OpenAIRealtimeWebSocketModel,
+    RealtimeAgent,
+    RealtimeRunner,
+    RealtimeSession,
+)
 from livekit.agents import Agent, AgentSession, inference
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
 from websockets import ConnectionClosed
@@ -107,7 +112,7 @@ async def openai_agents(session, url):
     runner = RealtimeRunner(agent, model=model, config={"tracing_disabled": True})
     async with await runner.run(model_config={"api_key": "none", "url": url}) as voice:
         await voice.send_message("Hello")
-        yield
+        yield voice
 
 
 @pytest.mark.parametrize("client", [pipecat, livekit, openai_agents])
@@ -127,6 +132,22 @@ async def test_a_response_is_one_turn_although_its_calls_come_one_by_one(
     assert book.calls == ["a", "c"]
     assert "(id a)" in model.outputs["b"]
     assert "(id c)" in model.outputs["d"]
+
+
+async def test_openai_agents_refuses_a_response_that_it_cannot_follow(start, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(RealtimeSession, "on_event", RealtimeSession.on_event.__wrapped__)
+    book = Gate(is_open=True)
+    runtime = await start(book.tool)
+    async with (
+        asyncio.timeout(20),
+        serve(RealtimeServer(runtime, "a").handle, "127.0.0.1", 0) as server,
+        openai_agents(runtime, f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}") as voice,
+    ):
+        with pytest.raises(RuntimeError, match="cannot follow this run"):
+            async for _ in voice:
+                pass
+    assert book.calls == []
 
 
 class CutOffServer(RealtimeServer):

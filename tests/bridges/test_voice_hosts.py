@@ -119,3 +119,45 @@ async def test_a_spoken_yes_does_not_cancel_what_it_approves(serve):
     book.open.set()
     await finished.wait()
     assert book.finished == ["c1"]
+
+
+@pytest.mark.parametrize("ends", ["between the sessions", "in the second"])
+async def test_the_model_hears_what_an_earlier_session_left(start, host_type, ends):
+    book = Gate(updates=["looking"])
+    runtime = await start(book.tool)
+    finished = finishing(runtime, "c1")
+    async with runtime.session("alice", detach=True) as session:
+        await session.call("book", call_id="c1")
+    if ends == "between the sessions":
+        book.open.set()
+        await finished.wait()
+    async with runtime.session("alice") as session:
+        host = host_type(session)
+        await host.open()
+        book.open.set()
+        await finished.wait()
+        await settle()
+        heard = [str((await host.chat()).raw).count("book got seat 1") for _ in range(2)]
+        await host.close()
+        assert (heard, session.take_updates()) == ([1, 1], [])
+
+
+async def test_an_earlier_result_stays_if_the_model_is_never_asked(start, host_type):
+    async with (await start(Gate(is_open=True).tool)).session("alice") as session:
+        session.put_back([result := await session.call("book")])
+        host = host_type(session)
+        await host.open()
+        await settle()
+        await host.close()
+        assert session.take_updates() == [result]
+
+
+async def test_a_runtimes_other_results_reach_no_caller(start, host_type):
+    runtime = await start(Gate(is_open=True).tool)
+    runtime.put_back([result := await runtime.call("book", call_id="c1")])
+    host = host_type(runtime)
+    await host.open()
+    request = await host.chat()
+    await host.close()
+    assert "book got" not in str(request.raw)
+    assert runtime.take_updates() == [result]

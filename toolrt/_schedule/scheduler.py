@@ -98,6 +98,12 @@ class Scheduler:
     def open_turn(self, turn: Turn, first: Call) -> None:
         turn._began = first.number, first.arrived
 
+    def recall(self, call: Call, turn: Turn) -> None:
+        """Make a NEW call stand for one that a turn has already run, to meet its duplicates."""
+        if call.rules is not None and call.rules.key is not None:
+            call.state = END[WAIT[call.state]]
+            turn._latest[call.rules.key] = call
+
     def join_turn(self, original: Call, turn: Hashable) -> None:
         """Make the later calls of a turn wait for a call that the turn has redelivered."""
         self.turns.join(original, turn, WRITE if original.tool.sequential else READ, waits=False)

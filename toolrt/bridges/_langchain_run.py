@@ -10,10 +10,12 @@ from uuid import uuid4
 
 from typing_extensions import TypedDict
 
+from toolrt import Session, ToolCall, Turn
 from toolrt._extras import requires_extra
 from toolrt.bridges._received import Run
 
 with requires_extra("langchain"):
+    from langchain_core.messages import AIMessage
     from langchain_core.runnables import RunnableConfig
     from langgraph.config import get_config
     from langgraph.errors import ParentCommand
@@ -26,7 +28,8 @@ _ATTEMPTS = "toolrt:attempts:1"  # The name, and format version, of what is save
 class Attempt(TypedDict):
     """A call that a node has made."""
 
-    args: Any
+    call: list[Any]  # Its name, arguments and id.
+    turn: str | None  # The id of the message that made it, unless the call was refused.
     answer: NotRequired[Any]  # What the tool gave the node.
     has_paused: NotRequired[bool]  # Its body has called `interrupt`.
 
@@ -45,16 +48,26 @@ class GraphRun(Run):
         # A saver never overwrites, so each stop adds a list, and the latest has the highest number.
         writes = loop.checkpoint_pending_writes
         saved = [value for _, channel, value in writes if channel == _ATTEMPTS]
+        self._stops: int
         self._stops, attempts = max(saved, key=lambda each: each[0], default=(0, {}))
         self.attempts: dict[str, Attempt] = dict(attempts)  # By node, call id and name.
+        self._resumed = list(self.attempts.values())
 
     def catch_up(self) -> None:
         if self._step != self._loop.step:
             self._step = self._loop.step
             self.turns.clear()
-            self.attempts = {}
+            self.attempts, self._resumed = {}, []
             if self._loop.checkpointer is not None:
                 self.commit()
+
+    def turn(self, session: Session[Any], message: AIMessage) -> Turn:
+        """Give a message's turn, which may have begun before the graph was resumed."""
+        key = session, message.id or id(message)
+        if key not in self.turns:
+            made = [each for each in self._resumed if each["turn"] == (message.id or "")]
+            self.turns[key] = Turn(earlier=[ToolCall(*each["call"]) for each in made])
+        return self.turns[key]
 
     def __exit__(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None

@@ -34,6 +34,7 @@ from toolrt.bridges._shared import (
     invalid,
     media,
     output_of,
+    require,
     text_of,
 )
 
@@ -42,7 +43,7 @@ with requires_extra("langchain"):
     from langchain_core.messages.tool import ToolOutputMixin
     from langchain_core.runnables import RunnableConfig
     from langchain_core.tools import BaseTool, ToolException
-    from langgraph.errors import GraphBubbleUp
+    from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
     from langgraph.prebuilt import ToolNode, ToolRuntime
     from langgraph.runtime import get_runtime
     from langgraph.types import Command, interrupt
@@ -63,6 +64,11 @@ LANGCHAIN = Framework[Invocation, BaseTool]("LangChain")
 # `arun` knows the call, but hands `_arun` only its arguments.
 _work: ContextVar[Callable[[], Awaitable[Any]]] = ContextVar("toolrt.bridges.langchain")
 _NOT_DONE = (Status.CANCELLED, Status.OVERLOADED)
+_SIGNALS = {
+    GraphInterrupt: Status.NEEDS_APPROVAL,
+    GraphBubbleUp: Status.ERROR,
+    ToolException: Status.ERROR,
+}
 
 
 def run_context() -> ToolRuntime[Any, Any]:
@@ -142,8 +148,10 @@ class SessionTool(BaseTool):
         node = (invocation.config or {}).get("configurable", {}).get("checkpoint_ns")
         attempts, key = run.attempts if call.call_id else {}, f"{node} {call.call_id} {call.name}"
         attempt, result = attempts.get(key), None
-        if attempt is None or attempt["args"] != call.arguments:
-            attempt = attempts[key] = Attempt(args=call.arguments)
+        if attempt is None or attempt["call"][1] != call.arguments:
+            made = [call.name, call.arguments, call.call_id]
+            may_run = call.approved is not False and not call.incomplete
+            attempt = attempts[key] = Attempt(call=made, turn=after if may_run else None)
         elif attempt.get("has_paused"):
             pass  # It runs again, or the answers to its interrupts would go to other calls.
         elif "answer" in attempt:
@@ -157,6 +165,8 @@ class SessionTool(BaseTool):
         if result is None or result.status in _NOT_DONE:
             result = await self._reply(invocation, run)
 
+        if result.status in (Status.REJECTED, Status.NEEDS_CONFIRMATION):
+            attempt["turn"] = None
         if isinstance(pause := error_of(result), GraphBubbleUp):
             attempt["has_paused"] = True
             raise pause
@@ -184,9 +194,11 @@ class SessionTool(BaseTool):
 
         message = invocation.message
         graph: Any = run and (invocation.runtime or get_runtime())
-        turn = run.turns[self.session, message.id or id(message)] if run and message else None
+        turn = run.turn(self.session, message) if run and message else None
         with LANGCHAIN.calling(invocation):
-            return await self.session.call(invocation.call, turn=turn, on_progress=graph and report)
+            return await self.session.call(
+                invocation.call, turn=turn, on_progress=graph and report, signals=_SIGNALS
+            )
 
     def _output(self, result: ToolResult, invocation: Invocation) -> Any:
         call = invocation.call
@@ -246,6 +258,7 @@ def convert(session: Session[Any], declared: Declared) -> SessionTool:
 
 def body_of(original: BaseTool) -> Callable[[dict[str, Any], RunContext[Any]], Awaitable[object]]:
     node = ToolNode([original])  # It fills in the injected arguments, and drops any that were sent.
+    require("LangGraph", hasattr(node, "_injected_args") and hasattr(node, "_inject_tool_args"))
     injected = node._injected_args[original.name]
     needs_graph = bool(injected.state or injected.store or injected.runtime)
     is_plain = not getattr(original, "coroutine", type(original)._arun is not BaseTool._arun)
@@ -263,8 +276,8 @@ def body_of(original: BaseTool) -> Callable[[dict[str, Any], RunContext[Any]], A
             raise invalid(error) from error
         except ToolException as error:
             raise Failure(str(error), error) from error
-        except GraphBubbleUp as pause:
-            raise Failure(f"{ctx.name} has paused or left its graph.", pause) from pause
+        except ParentCommand as command:
+            raise Failure(f"{ctx.name} has left its graph.", command) from command
 
         messages = list(_messages_in(output))
         text = "\n".join(message.text for message in messages)

@@ -1,16 +1,17 @@
 """One call that LiveKit has made, from its submission until a model has had its result."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
 import toolrt
-from toolrt import CallHandle, Session, Status, Tool, ToolCall, ToolFlag, ToolResult, Turn
+from toolrt import CallHandle, Session, Status, Tool, ToolCall, ToolFlag, ToolResult, Turn, _log
 from toolrt._extras import requires_extra
 from toolrt.bridges._livekit_hooks import act_as_tool, wait_for_handoff
 from toolrt.bridges._livekit_tools import LIVEKIT, translated
+from toolrt.bridges._received import Unsaved
 from toolrt.bridges._shared import Output, text_of
 from toolrt.bridges._voice import results_of
 from toolrt.providers import openai_chat
@@ -128,7 +129,12 @@ class BridgedCall:
             if isinstance(each, AsyncToolset)
         )
         call_id = ctx.function_call.call_id + ("_final" if self._in_background else "")
-        _Unheard(self._session, result, ctx.session, None if travels else self._agent, call_id)
+        history = ctx.session.history
+
+        def pair() -> list[llm.ChatItem]:
+            return [i for i in history.items if getattr(i, "call_id", None) == call_id][-2:]
+
+        _Unheard(self._session, [result], ctx.session, None if travels else self._agent, pair)
 
     def _answer(self, result: ToolResult) -> object:
         if result.is_error:
@@ -141,6 +147,8 @@ class BridgedCall:
         if not (isinstance(output, Output) and isinstance(output.value, ToolExecutionOutput)):
             return _text(result)
         made = output.value
+        if made.agent_task is not None and result.reused_from is not None:
+            return _text(result)  # The handoff has been made, perhaps for another caller.
         if output != result.content:  # Cut, or changed by middleware. It still steers.
             said = llm.ToolResult(_text(result), reply_required=made.fnc_call_out.reply_required)
             return said if made.agent_task is None else (made.agent_task, said)
@@ -164,22 +172,55 @@ def _turn(session: Session[Any], agent: Agent, ctx: RunContext[Any]) -> Turn:
     return turn  # type: ignore[no-any-return]
 
 
-class _Unheard:
-    """A result that is in an agent's history, but that no model has been sent yet.
+async def relay_updates(session: Session[Any], voice: AgentSession[Any]) -> None:
+    """Move the results that no call is waiting for into the history, now and until the close."""
 
-    It follows a handoff to the next agent, and goes to `take_updates()` if the conversation ends.
+    async def add(results: list[ToolResult]) -> None:
+        messages = openai_chat.render(results, calls=[], media=False)
+        items = [llm.ChatMessage(role="user", content=[each["content"]]) for each in messages]
+        _Unheard(session, results, voice, voice.current_agent, lambda: items)
+        try:
+            await _add_to(voice.current_agent, items)
+        except llm.RealtimeError as error:  # They are still in the agent's history.
+            _log.error("results did not reach the realtime model", error)
+
+    async def relay() -> None:
+        async for results in session.updates():
+            await add(results)
+
+    relays = vars(voice).setdefault("_toolrt_relays", {})
+    if results := session.take_updates():  # Before the agent's greeting.
+        await add(results)
+    if session not in relays:
+        relays[session] = asyncio.create_task(relay(), name="toolrt updates")
+        voice.once("close", lambda _: relays.pop(session).cancel())
+
+
+async def _add_to(agent: Agent, items: Sequence[llm.ChatItem]) -> None:
+    chat = agent.chat_ctx.copy()
+    chat.insert([item for item in items if chat.get_by_id(item.id) is None])
+    await agent.update_chat_ctx(chat, exclude_invalid_function_calls=False)
+
+
+class _Unheard:
+    """Results that are in an agent's history as `items`, but that no model has been sent yet.
+
+    They follow a handoff to the next agent, and go to `take_updates()` if the conversation ends.
     """
 
     def __init__(
         self,
         session: Session[Any],
-        result: ToolResult,
+        results: list[ToolResult],
         voice: AgentSession[Any],
         agent: Agent | None,
-        call_id: str,
+        items: Callable[[], Sequence[llm.ChatItem]],
     ) -> None:
-        self._session, self._result, self._voice, self._call_id = session, result, voice, call_id
-        self._agent = agent  # Whose history has it. None for that of whichever is current.
+        self._voice, self._items = voice, items
+        self._unsaved = Unsaved(session)
+        for result in results:
+            self._unsaved.add(result)
+        self._agent = agent  # Whose history has them. None for that of whichever is current.
         self._listeners: dict[Any, Callable[..., None]] = {
             "speech_created": self._on_speech,
             "conversation_item_added": self._on_item,
@@ -195,10 +236,11 @@ class _Unheard:
     def _on_speech(self, event: SpeechCreatedEvent) -> None:
         if event.source == "generate_reply" and self._agent in (None, self._voice.current_agent):
             self._stop()
+            self._unsaved.saved()
 
     def _on_close(self, _: object) -> None:
         self._stop()
-        self._session.put_back([self._result])
+        self._unsaved.lost()
 
     def _on_item(self, event: ConversationItemAddedEvent) -> None:
         # An agent that awaits an `AgentTask` is only paused, and will come back to it.
@@ -207,11 +249,8 @@ class _Unheard:
 
     async def _pass_on(self, agent: Agent) -> None:
         voice, self._agent = self._voice, agent
-        pair = [i for i in voice.history.items if getattr(i, "call_id", None) == self._call_id][-2:]
-        chat = agent.chat_ctx.copy()
-        chat.insert([item for item in pair if chat.get_by_id(item.id) is None])
-        await agent.update_chat_ctx(chat, exclude_invalid_function_calls=False)
-        if not any(getattr(item, "reply_required", False) for item in pair):
+        await _add_to(agent, items := self._items())
+        if not any(getattr(item, "reply_required", False) for item in items):
             return
         with suppress(ActivityClosedError, RuntimeError):  # A close or a handoff, which it hears.
             await wait_for_handoff(voice)

@@ -1,6 +1,7 @@
 """Everything that the bridge needs from LiveKit and that has no public name there."""
 
 import asyncio
+import inspect
 import json
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,15 +9,18 @@ from functools import cache, wraps
 from typing import Any
 
 from toolrt._extras import requires_extra
+from toolrt.bridges._shared import Setting, require
 from toolrt.providers import call_finished
 
 with requires_extra("livekit"):
     from livekit.agents import Agent, AgentSession, RunContext, llm
     from livekit.agents.llm import utils
     from livekit.agents.voice import agent as agent_module
+    from livekit.agents.voice.agent_activity import AgentActivity
 
 # LiveKit parses a call's text, and then makes the call's task, which so inherits this.
 _parsed: ContextVar[tuple[str, dict[str, Any]]] = ContextVar("toolrt: LiveKit's arguments")
+starting: ContextVar[AgentSession[Any] | None] = ContextVar("toolrt: LiveKit's start", default=None)
 
 
 @cache
@@ -71,6 +75,25 @@ def add_to_agents(find: Callable[[Agent], list[llm.Toolset]]) -> None:
         return [*find_own(agent), *find(agent)]
 
     agent_module.find_function_tools = find_all  # type: ignore[attr-defined, assignment]
+
+
+@cache
+def note_starts() -> None:
+    """Wrap the setup of an agent's toolsets, once for the process, so that they know `starting`."""
+    require(
+        "LiveKit",
+        "_setup_toolsets" in inspect.unwrap(AgentActivity.start).__code__.co_names
+        and "_activity_lock" in inspect.unwrap(AgentSession.__init__).__code__.co_names
+        and "inline_task" in inspect.signature(agent_module._set_activity_task_info).parameters,
+    )
+    set_up = AgentActivity._setup_toolsets
+
+    @wraps(set_up)
+    async def set_up_for(activity: AgentActivity) -> None:
+        with Setting(starting, activity.session):
+            await set_up(activity)
+
+    AgentActivity._setup_toolsets = set_up_for  # type: ignore[method-assign, assignment]
 
 
 def act_as_tool(ctx: RunContext[Any]) -> None:

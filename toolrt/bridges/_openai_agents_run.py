@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from toolrt import ToolResult
 from toolrt._extras import requires_extra
 from toolrt.bridges._received import Run
-from toolrt.bridges._shared import Setting
+from toolrt.bridges._shared import Setting, require
 
 with requires_extra("openai-agents"):
     from agents import RunResult, RunResultStreaming
@@ -25,6 +25,7 @@ current: ContextVar[Run | None] = ContextVar("toolrt.bridges.openai_agents", def
 
 def run_of(ctx: ToolContext[Any], is_approved: bool) -> Run | None:
     """Give the run that has made a call. None if the host has invoked the tool by itself."""
+    require("OpenAI Agents", hasattr(RunResultStreaming, "_cancel_mode"))
     run = current.get()
     # A realtime session runs an approved call from the host's own task.
     is_live = isinstance(ctx.agent, RealtimeAgent) and not is_approved
@@ -78,7 +79,7 @@ def _follow_runs() -> None:
     @wraps(run_streamed)
     def follow_stream(*args: Any, **options: Any) -> RunResultStreaming:
         def on_end(_: object) -> None:
-            is_paused = result.interruptions or result._cancel_mode == "after_turn"
+            is_paused = result.interruptions or getattr(result, "_cancel_mode", "") == "after_turn"
             if result.final_output is not None or is_paused:
                 followed.commit()
             followed.end()
@@ -93,10 +94,10 @@ def _follow_runs() -> None:
     async def follow_responses(session: RealtimeSession, event: RealtimeModelEvent) -> None:
         # The server keeps the history, so a response's results are never put back.
         if event.type == "turn_started":
-            vars(session)["_toolrt_response"] = Run()
+            vars(session)["_toolrt_response"] = Run(followed=False)
         if event.type != "function_call":
             return await on_event(session, event)
-        with Setting(current, vars(session).setdefault("_toolrt_response", Run())):
+        with Setting(current, vars(session).setdefault("_toolrt_response", Run(followed=False))):
             return await on_event(session, event)
 
     AgentRunner.run, AgentRunner.run_streamed = follow, follow_stream  # type: ignore[method-assign]

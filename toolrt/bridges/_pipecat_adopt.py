@@ -115,12 +115,13 @@ async def _until_reported(handler: Handler, args: dict[str, Any], ctx: RunContex
         await handler(replace(params, arguments=args, result_callback=result_callback))
 
     task = asyncio.create_task(run(), name=ctx.name)
+    either: list[asyncio.Future[Any]] = [task, reported]
     try:
-        await asyncio.wait([task, reported], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     except asyncio.CancelledError:
         if not reported.done():
             task.cancel()
-            await asyncio.wait([task, reported], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not reported.done():
             task.result()
             raise

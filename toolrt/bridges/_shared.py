@@ -186,6 +186,12 @@ def invalid(error: ValidationError) -> Failure:
     return Failure("\n".join(["The arguments are not valid:", *faults]), error)
 
 
+def require(framework: str, holds: bool) -> None:
+    """Refuse to go on if a check of a framework's private names has failed."""
+    if not holds:
+        raise RuntimeError(f"toolrt's bridge does not support this version of {framework}.")
+
+
 def media(data: bytes, mime_type: str, name: str | None = None) -> Media:
     kind = {"image": Image, "audio": Audio}.get(mime_type.partition("/")[0], File)
     return kind(data, mime_type, name)

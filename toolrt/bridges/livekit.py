@@ -5,10 +5,17 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, Self
 
-from toolrt import Session, Tool, ToolCall, _log, portable_name, tool
+from toolrt import Runtime, Session, Tool, ToolCall, _log, portable_name, tool
 from toolrt._extras import requires_extra
-from toolrt.bridges._livekit_call import BridgedCall, voice_of
-from toolrt.bridges._livekit_hooks import add_to_agents, as_sent, had_no_text, keep_text
+from toolrt.bridges._livekit_call import BridgedCall, relay_updates, voice_of
+from toolrt.bridges._livekit_hooks import (
+    add_to_agents,
+    as_sent,
+    had_no_text,
+    keep_text,
+    note_starts,
+    starting,
+)
 from toolrt.bridges._livekit_tools import LIVEKIT, AdoptedMethod, adopt, offered
 from toolrt.bridges._shared import Declared, Mirror, Only, declare
 from toolrt.bridges._voice import Approver, decided
@@ -22,7 +29,8 @@ __all__ = ["SessionToolset", "adopt", "run_context"]
 class SessionToolset(llm.Toolset):
     """The tools that a session offers at each moment. It does not open or close the session.
 
-    The agent's own methods that are toolrt tools run in that session too.
+    The agent's own methods that are toolrt tools run in that session too, and the session's updates
+    go into the agent's history.
 
     Args:
         session: An open session, or a runtime.
@@ -43,12 +51,19 @@ class SessionToolset(llm.Toolset):
         self._mirror = Mirror(session, self._convert, only)
         self._approve = approve
         keep_text()
+        note_starts()
         _check_that_methods_are_found()
         super().__init__(id=id)
 
     @property
     def tools(self) -> Sequence[llm.Tool]:
         return self._mirror.tools()
+
+    async def setup(self) -> Self:
+        # A runtime's updates may be another caller's.
+        if (voice := starting.get()) is not None and not isinstance(self._session, Runtime):
+            await relay_updates(self._session, voice)
+        return self
 
     def _enables(self, method: Tool) -> bool:
         return method.enabled is None or method.enabled(self._session.userdata)

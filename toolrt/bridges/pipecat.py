@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from toolrt import CallHandle, Session, Status, Tool, ToolError, ToolFlag, ToolResult
+from toolrt import CallHandle, Runtime, Session, Status, Tool, ToolError, ToolFlag, ToolResult
 from toolrt._extras import requires_extra
 from toolrt.bridges._pipecat_adopt import PIPECAT, Delivery, Handler, Report, adopt, options_of
 from toolrt.bridges._pipecat_calls import Announcements
@@ -76,6 +76,7 @@ class _Bridge:
         self._unreplied: dict[CallHandle, bool] = {}  # Whether an interruption is ours to pass on.
         self._unfinished = 0  # The unreplied calls, and those in the background.
         self._ended = False
+        self._takes_updates = not isinstance(session, Runtime)  # It may have other callers'.
         # The service has no public name for its timeout; without the private one, assume it is set.
         self._has_timeout = bool(getattr(llm, "_function_call_timeout_secs", True))
 
@@ -104,10 +105,18 @@ class _Bridge:
             for handle in [handle for handle, ours in self._unreplied.items() if ours]:
                 handle.interrupt()
         elif isinstance(frame, LLMContextFrame):
+            self._add_updates(llm, frame.context)
             if self.offer(frame.context):  # A speech-to-speech service has to be told.
                 await llm.queue_frame(LLMSetToolsFrame(tools=frame.context.tools))
         elif isinstance(frame, (StartFrame, EndFrame, CancelFrame)):
             self._ended = not isinstance(frame, StartFrame)
+
+    def _add_updates(self, llm: LLMService[Any], context: LLMContext) -> None:
+        """Move the results that no handler is waiting for, such as an earlier session's."""
+        if self._takes_updates and not self._ended:
+            context.add_messages(openai_chat.render(self._session.take_updates(), calls=[]))
+            # A speech-to-speech service reads the messages of its first context only.
+            self._takes_updates = not llm.service_metadata_frame().is_realtime_service
 
     def _owns(self, tool: FunctionSchema) -> bool:
         return getattr(tool.handler, "bridge", None) is self

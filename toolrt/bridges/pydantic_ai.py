@@ -35,6 +35,7 @@ from toolrt.bridges._shared import (
     invalid,
     media,
     output_of,
+    require,
     text_of,
 )
 
@@ -49,6 +50,12 @@ __all__ = ["ProgressEvent", "SessionToolset", "UpdatePart", "adopt", "run_contex
 
 _PYDANTIC_AI = Framework[RunContext[Any], Tool[Any]]("pydantic-ai")
 _PAUSES = (ApprovalRequired, CallDeferred)
+_SIGNALS = {
+    ApprovalRequired: Status.NEEDS_APPROVAL,
+    CallDeferred: Status.ERROR,
+    ModelRetry: Status.ERROR,
+    ToolFailed: Status.ERROR,
+}
 # Arguments must be a dict on their way through pydantic-ai. Other text travels under this key.
 _UNPARSED = "toolrt.unparsed"
 
@@ -84,7 +91,7 @@ class SessionToolset(AbstractToolset[Any]):
         self._mirror = Mirror(session, _convert, only)
         self._id = id
         # Each run has a copy of the toolset, in which these are its own.
-        self._run = Run()
+        self._run = Run(followed=False)
         self._queue: Any = None  # Of the messages that wait to enter the history.
         self._host_error: BaseException | None = None  # What was being handled as the run began.
 
@@ -93,25 +100,27 @@ class SessionToolset(AbstractToolset[Any]):
         return self._id
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
-        return copy(self)
+        own = copy(self)
+        own._run = Run(followed=False)
+        return own
 
     async def __aenter__(self) -> Self:
         self._run, self._queue, self._host_error = Run(), None, sys.exception()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._queue is None:  # It was `async with agent`, or the run never took a step.
-            return
         # An agent passes None here, however its run has ended. The only sign that the host has
         # left `iter` or a stream early is that the queue is still open.
-        if sys.exception() is self._host_error and self._queue._closed:
+        if sys.exception() is self._host_error and (self._queue is None or self._queue._closed):
             self._run.commit()
         self._run.end()
+        self._run, self._queue = Run(followed=False), None
 
     async def for_run_step(self, ctx: RunContext[Any]) -> Self:
         self._run.turns.clear()
         self._queue = ctx.pending_messages
         if self._queue is not None:
+            require("pydantic-ai", hasattr(self._queue, "_closed"))
             news = take_news(self._session, Messages(ctx.messages), self._run)
             ctx.enqueue(*map(update_part, news))
         return self
@@ -155,14 +164,14 @@ class SessionToolset(AbstractToolset[Any]):
         call = ToolCall(tool.name, arguments, ctx.tool_call_id, cut_off, approved)
         with _PYDANTIC_AI.calling(ctx):
             turn = self._run.turns[self._session]
-            result = await self._session.call(call, turn=turn, on_progress=report)
+            result = await self._session.call(call, turn=turn, on_progress=report, signals=_SIGNALS)
 
+        if isinstance(error := error_of(result), _PAUSES):
+            raise error
         if result.status is Status.NEEDS_APPROVAL:
             if tool.original is not None and tool.original.args_validator is not None:
                 await _validated(tool.original, tool_args, ctx)  # Nobody is asked in vain.
             raise ApprovalRequired
-        if isinstance(error := error_of(result), _PAUSES):
-            raise error
         self._run.give(self._session, result, name_of(response))
         if error and (tool.original is not None or isinstance(error, ModelRetry | ToolFailed)):
             raise error
@@ -242,8 +251,8 @@ def adopt(
             raise invalid(error) from error
         except (ModelRetry, ToolFailed) as error:
             raise Failure(error.message, error) from error
-        except _PAUSES as pause:
-            raise Failure(f"{call.name} has to wait for a person or the host.", pause) from pause
+        except CallDeferred as pause:
+            raise Failure(f"{call.name} has to wait for the host.", pause) from pause
         returned = value.return_value if isinstance(value, ToolReturn) else value
         if is_bridged:
             return Output(as_text(returned), value)
