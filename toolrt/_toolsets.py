@@ -347,7 +347,10 @@ def _collect(tools: object) -> list[AnyTool | Toolset]:
 
 def _named(key: str | None, tool: object) -> AnyTool:
     if not isinstance(tool, Tool):
-        raise TypeError(f"{tool!r} is not a tool. Wrap it with toolrt.tool().")
+        raise TypeError(
+            f"{_log.clip(repr(tool))} is not a tool. Wrap it with toolrt.tool(), or with a "
+            "bridge's adopt() if it was written for an agent framework."
+        )
     tool._plan  # noqa: B018 (a method that was taken from its class raises here)
     if key is None and not tool.name:
         raise ValueError(

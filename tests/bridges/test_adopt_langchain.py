@@ -262,3 +262,17 @@ async def test_any_body_can_reach_the_context(serve):
     assert await host.ask(call("first")) == {"c1": ("Hello", False)}
     with pytest.raises(TypeError, match="takes a LangChain tool or a function"):
         adopt(first)
+
+
+async def test_an_original_that_is_left_in_the_agent_never_runs_around_the_policies():
+    async with toolrt.Runtime([adopt(forecast, on_duplicate="reject")]) as rt:
+        agent = create_agent(
+            ScriptedChat(host=Host(None)), [forecast], middleware=[SessionMiddleware(rt)]
+        )
+        with pytest.raises(ValueError, match="both have a tool called 'forecast'"):
+            await agent.ainvoke(HELLO)
+
+
+def test_a_tool_that_was_not_adopted_is_refused_with_the_remedy():
+    with pytest.raises(TypeError, match=r"forecast.*adopt\(\)"):
+        toolrt.Runtime([forecast])

@@ -79,6 +79,11 @@ def read_signature(
         annotation = _resolve(scope, parameter)
         if _is_context(annotation):
             contexts.append(name)
+        elif getattr(get_origin(annotation) or annotation, "__name__", "") == "RunContext":
+            raise TypeError(
+                f"{name!r} is another library's RunContext. Use toolrt's, or else the adopt() of "
+                "that library's bridge in place of tool()"
+            )
         else:
             fields[name] = _field(annotation, parameter.default, descriptions.get(name))
     return compile_signature(fields, scope.locals), Convention(tuple(contexts), tuple(positional))

@@ -63,6 +63,13 @@ class SessionMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
         ours, registered = self._mirror.tools(), set(map(id, self.tools))
         self._offered = {each.name: each for each in ours}
         others = [each for each in request.tools if id(each) not in registered]
+        for each in others:
+            # The agent would run its own, and so none of toolrt's policies would hold.
+            if isinstance(each, BaseTool) and each.name in self._offered:
+                raise ValueError(
+                    f"The agent and the session both have a tool called {each.name!r}. "
+                    "Take it out of the agent's tools, or leave the session's out with only=."
+                )
         messages = with_answers(request.messages, self._offered)
         return await handler(request.override(tools=[*others, *ours], messages=messages))
 
