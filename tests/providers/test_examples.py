@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 from anthropic import AsyncAnthropic
+from openai import AsyncOpenAI
 
 from tests.providers import wire
 from tests.providers.sdk import check_messages, check_tools
-from toolrt import CallFinished, Runtime
+from toolrt import CallFinished, Runtime, tool
+from toolrt.providers import StreamedTurn, openai_chat
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
@@ -210,3 +212,25 @@ async def test_the_voice_loop_survives_a_barge_in():
     assert "was cancelled" in outputs["a"]["output"]
     assert "cut off" in outputs["b"]["output"]
     assert outputs["c"]["output"] == "The route to home is ready."
+
+
+async def test_the_chat_sdks_stream_helper_is_read_like_its_chunks():
+    async def complete(request):
+        chunks = [wire.chunk(role="assistant", content="Hm.")]
+        chunks += wire.events("openai_chat", [(id, "ping", {}) for id in "ab"])
+        chunks = [each | {"object": "chat.completion.chunk"} for each in chunks]
+        text = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        return web.Response(text=text, content_type="text/event-stream")
+
+    history = []
+    async with (
+        serving(complete) as url,
+        AsyncOpenAI(base_url=url, api_key="unused") as client,
+        Runtime([tool(lambda: "pong", name="ping")]) as rt,
+        StreamedTurn(openai_chat, rt, history) as turn,
+        client.chat.completions.stream(model="m", messages=[]) as events,
+    ):
+        async for event in events:
+            turn.feed(event)
+    said = [(message.get("tool_call_id"), message["content"]) for message in history]
+    assert said == [(None, "Hm."), ("a", "pong"), ("b", "pong")]

@@ -25,6 +25,8 @@ _CHUNK = Shape("openai_chat", "a completion chunk with choices[].delta (whole on
 _PROSE = ("content", "refusal", "reasoning_content", "reasoning")
 # Fields of a response that a request does not take.
 _OUTPUT_ONLY = ("annotations", "parsed", "tool_calls")
+# The SDK's `stream()` wraps each chunk in an event, and follows it with these, which add nothing.
+_RESTATED = ("content.", "refusal.", "tool_calls.", "logprobs.")
 
 
 def parse(response: object, *, choice: int = 0) -> list[ToolCall]:
@@ -90,9 +92,14 @@ class Stream:
 
     def feed(self, event: object) -> list[ToolCall]:
         """Take a chunk, and give the calls that are now known to be complete."""
-        if not get(event, "choices") and (get(event, "usage") or get(event, "error")):
-            self._counted = not get(event, "error")
-            return []
+        if not get(event, "choices"):
+            if get(event, "usage") or get(event, "error"):
+                self._counted = not get(event, "error")
+                return []
+            if (kind := _CHUNK.text(event, "type")) == "chunk":
+                return self.feed(get(event, "chunk"))
+            if kind.startswith(_RESTATED):
+                return []
         ready: list[ToolCall] = []
         for choice in _CHUNK.records(event, "choices", required=True):
             if _CHUNK.index(choice, "index") != self._choice:
