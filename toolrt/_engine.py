@@ -487,6 +487,8 @@ class Engine:
         if _log.wants(logging.WARNING):  # Asking a process where it is holds up the loop.
             seconds = call.tool.timeout or self.settings.timeout
             where = {"at": self.runner.stack(call), **call.about()}
+            if not call.tool._plan.cancellable:
+                where["hint"] = "a timeout stops only a tool with flags=ToolFlag.CANCELLABLE"
             _log.warning("call timed out", seconds=seconds, stopping=stopping, **where)
         return stopping
 

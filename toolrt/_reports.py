@@ -72,7 +72,7 @@ def _own_line(stack: str) -> str:
     """Give the innermost place in a stack that is not in a library, or else the outermost."""
     places = [line.strip() for line in stack.splitlines() if line.startswith('  File "')]
     own = [place for place in places if _STANDARD_LIBRARY not in place and "-packages" not in place]
-    return (own or places[:1] or [""])[-1]
+    return (own or places[:1] or [stack.strip()])[-1]
 
 
 def snapshot_fields(call: Call) -> tuple[str, str, Any, _State, bool, str | None]:

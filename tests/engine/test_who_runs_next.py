@@ -181,6 +181,7 @@ async def test_timeouts_and_refusals_log_why(caplog):
         await session.call("work")
     assert "call refused for load limit='max_in_flight of the session' tool='read'" in caplog.text
     assert "call timed out seconds=1.0 stopping=False" in caplog.text
+    assert "only a tool with flags=ToolFlag.CANCELLABLE" in caplog.text
     assert "in work" in caplog.text
     assert "why='reject'" in caplog.text
     assert "holder_call_id='work'" in caplog.text

@@ -195,6 +195,7 @@ async def test_the_timeout_begins_once_the_worker_has_started(start, tmp_path):
     handle = rt.submit("gated", {"path": str(tmp_path / "never")})
     while not rt.inspect()[0].stack.startswith("The worker process is starting"):
         await asyncio.sleep(0)
+    assert str(rt.inspect()).endswith("The worker process is starting.")
     while rt.inspect()[0].stack.startswith("The worker process is starting"):
         assert rt.inspect()[0].state == "running"
         await asyncio.sleep(0.005)

@@ -26,10 +26,11 @@ async def runs(client):
 
 
 @both_eras
-async def test_a_client_that_cannot_ask_does_not_run_the_tool(mode):
+async def test_a_client_that_cannot_ask_does_not_run_the_tool(mode, caplog):
     async with Client(Server(shop.build()).sdk, mode=mode) as client:
         assert status(await refund(client)) == "needs_approval"
         assert await runs(client) == 0
+    assert "approval needs a client with form elicitation tool='refund'" in caplog.messages
 
 
 async def test_a_client_that_fails_to_ask_does_not_run_the_tool():

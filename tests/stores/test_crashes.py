@@ -60,7 +60,7 @@ async def next_updates(session, count=1):
     return found
 
 
-async def test_each_call_of_a_dead_worker_is_reported_once(start, crash, entries):
+async def test_each_call_of_a_dead_worker_is_reported_once(start, crash, entries, caplog):
     write, read = Probe("write", max_concurrency=1), Probe("read", read_only=True, remember=60)
     tools = write.tool, read.tool, tool(lambda: "found", name="quick")
     a, b = await start(*tools), await start(*tools)
@@ -84,6 +84,7 @@ async def test_each_call_of_a_dead_worker_is_reported_once(start, crash, entries
     ]
     assert await updates(b) == []
     assert await updates(b, tenant="other") == []
+    assert "call_id='begun' session_id='s' tenant='t' status='unknown'" in caplog.text
     await entries("calls", 0)
     write.finish(1, 2)
     read.finish(1)

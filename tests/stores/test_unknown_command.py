@@ -59,7 +59,8 @@ async def test_calls_are_listed_and_resolved(unknown, target, start):
     code, _, err = await unknown(target, "--no-effect", key)
     assert (code, "no unknown call has the key" in err) == (2, True)
     assert (await unknown(target, "--no-effect", second["idempotency_key"]))[0] == 0
-    assert await unknown(target) == (0, "", "No call is unknown.\n")
+    none = "No call is unknown. A dead worker's calls appear once its lease has run out.\n"
+    assert await unknown(target) == (0, "", none)
     async with runtime.session("chat", tenant="acme") as session:
         updates = [(update.call_id, update.status) for update in session.take_updates()]
         assert updates == [("call_1", "ok"), ("call_2", "cancelled")]
@@ -83,7 +84,7 @@ async def test_stored_text_stays_text(unknown, tmp_path):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["--coordinator", "cals.db"], "There is no toolrt store at"),
+        (["--coordinator", "cals.db"], "cannot start: There is no toolrt store at"),
         (["--coordinator", "empty"], "There is no toolrt store at"),
         (["--coordinator", "."], "There is no toolrt store at"),
         (["--coordinator", "notes"], "cannot be used as a toolrt store"),

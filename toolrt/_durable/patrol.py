@@ -186,7 +186,8 @@ class Patrol:
             self._history.notice(conversation, record.call_id, about)
         if rows.is_named(conversation):
             self.inbox.post(draft, conversation, name + CUT_SHORT, result)
-        fields = {"tool": record.name, "call_id": record.call_id, "status": result.status.value}
+        fields = _log.naming(record.name, record.call_id, *conversation[:2])
+        fields["status"] = result.status.value
         draft.then(partial(_log.warning, "call cut short by its worker's death", **fields))
 
 

@@ -68,4 +68,6 @@ def starting() -> Iterator[None]:
         with unlogged("toolset failed"):
             yield
     except Exception as error:
-        raise Failure(f"cannot start: {type(error).__name__}: {error}") from error
+        # toolrt's own errors are whole sentences, and their classes mean nothing to an operator.
+        kind = "" if type(error).__module__.startswith("toolrt.") else f"{type(error).__name__}: "
+        raise Failure(f"cannot start: {kind}{error}") from error

@@ -50,7 +50,7 @@ async def _carry_out(runtime: Runtime, options: argparse.Namespace) -> str:
     if options.json:
         return json.dumps([asdict(call) for call in calls], indent=2, default=datetime.isoformat)
     if not calls:
-        note("No call is unknown.")
+        note("No call is unknown. A dead worker's calls appear once its lease has run out.")
     return _table(calls) if calls else ""
 
 

@@ -27,9 +27,13 @@ _SCHEMA = {
 }
 
 
-def can_ask(ctx: Context) -> bool:
+def can_ask(ctx: Context, name: str) -> bool:
+    """Whether the client can be asked. If not, only the operator can help, so that is logged."""
     reachable = ctx.session.can_send_request or not has_handshake(ctx)
-    return reachable and ctx.session.check_client_capability(_FORMS)
+    if reachable and ctx.session.check_client_capability(_FORMS):
+        return True
+    _log.warning("approval needs a client with form elicitation", tool=_log.clip(name))
+    return False
 
 
 async def ask(ctx: Context, params: types.CallToolRequestParams) -> bool | None:

@@ -110,7 +110,7 @@ class Service:
             await self.life.open(session)
             call = ServedCall(self.life, session, ctx, request)
             outcome = await self._wait(call)
-            if call_id is None and _needs_approval(outcome) and approval.can_ask(ctx):
+            if call_id is None and _needs_approval(outcome) and approval.can_ask(ctx, params.name):
                 call_id = call.handle.call_id
                 if not has_handshake(ctx):
                     return approval.question(params, call_id, who.tenant)
