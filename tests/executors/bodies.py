@@ -213,3 +213,13 @@ _hoard = []
 def allocate(megabytes: int):
     _hoard.extend(bytearray(10**6) for _ in range(megabytes))
     return os.getpid()
+
+
+@process_tool
+def fork(how: str, ctx: RunContext):
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    ctx.progress("From the fork")
+    if how == "exit":
+        raise SystemExit(3)
+    return "From the fork"

@@ -347,3 +347,10 @@ def test_a_wrong_definition_fails_at_once_with_the_remedy(function, options, rem
     with pytest.raises((TypeError, ValueError), match="Tool 'job'") as raised:
         tool(function, name="job", **{"run_in": "process", **options})
     assert remedy in str(raised.value)
+
+
+async def test_a_body_s_fork_never_answers_for_the_worker(start):
+    rt, heard = await start(), []
+    for how, code in [("exit", 3), ("return", 0)]:
+        assert (await rt.call("fork", {"how": how}, on_progress=heard.append)).output == code
+    assert heard == []

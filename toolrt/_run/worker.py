@@ -55,6 +55,7 @@ class Worker:
         self._input = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False))
         self._lock = threading.RLock()  # The body's threads may use `ctx` too.
         self._stacks = stacks
+        self._is_fork = False
 
     def serve(self) -> NoReturn:
         signal.signal(wire.STOP, self._on_stop)
@@ -62,6 +63,7 @@ class Worker:
         # This one answers even from native code, which runs no Python handler.
         faulthandler.register(wire.SHOW_STACK, self._stacks, all_threads=False, chain=True)
         faulthandler.enable()
+        os.register_at_fork(after_in_child=self._become_fork)
         threadlocals.current_token = EventLoopToken(self, None)  # type: ignore[arg-type]
         script.offer(*self._receive())
         while True:
@@ -70,10 +72,18 @@ class Worker:
                 act = self._call if kind == "call" else self._load
                 reply = wire.frame("returned", wire.pack_output(act(*details)))
             except BaseException as error:
+                if self._is_fork:
+                    raise
                 reply = wire.frame("raised", wire.pack_error(error))
+            if self._is_fork:
+                sys.exit()
             with self._lock:
                 self._ctx = None
                 self._connection.sendall(reply)
+
+    def _become_fork(self) -> None:
+        """A body's fork shares the socket. It must say nothing, or calls would swap results."""
+        self._is_fork, self._ctx, self._lock = True, None, threading.RLock()
 
     def _load(self, path: list[str], where: bytes) -> int:
         sys.path[:] = path
@@ -154,7 +164,7 @@ class Worker:
                 if ctx is self._ctx:
                     self._connection.sendall(wire.frame(kind, *details))
                 elif kind == "ask":
-                    raise RuntimeError("The call has ended, so its ctx no longer works.")
+                    raise RuntimeError("The call has ended, or this is a fork, so ctx is of no use.")
                 answer = self._receive() if kind == "ask" else None
         finally:
             if exposed:
