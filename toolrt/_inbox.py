@@ -19,6 +19,8 @@ from toolrt._tasks import Tasks, resolve
 
 MAX_UNTAKEN = 10_000  # In one conversation.
 OVERHEAD = 1000  # What a result counts for, besides its content: about its share of bytes.
+# A traceback holds a body's locals and its session, whose size nobody knows.
+MAX_TRACEBACKS = 100
 
 _UNKNOWN = Status.UNKNOWN
 
@@ -73,6 +75,7 @@ class Inbox:
         self._left_private: WeakSet[Conversation] = WeakSet()
         self._size = 0  # Too high, if a private conversation has gone since the last sweep.
         self._next_sweep = 0.0
+        self._tracebacks: dict[int, BaseException] = {}  # By the result's `id`, oldest first.
 
     # A call's results
 
@@ -209,6 +212,10 @@ class Inbox:
         if id(result) not in untaken:
             untaken[id(result)] = result, now + self._retention, size + OVERHEAD, next_number()
             self._size += size + OVERHEAD
+            if result.exception is not None and not conversation.is_private:
+                self._tracebacks[id(result)] = result.exception
+                if len(self._tracebacks) > MAX_TRACEBACKS:
+                    _drop_traceback(self._tracebacks.pop(next(iter(self._tracebacks))))
         if at_front:
             untaken.move_to_end(id(result), last=False)
         if not conversation.sessions:
@@ -342,6 +349,8 @@ class Inbox:
         entry = conversation.untaken.pop(id(result), None)
         if entry is not None:
             self._size -= entry[2]
+            if self._tracebacks:
+                self._tracebacks.pop(id(result), None)
             if not conversation.sessions and not conversation.untaken:
                 self._left.discard(conversation)
         return entry is not None
@@ -351,3 +360,15 @@ class Inbox:
 
     def _results(self, conversation: Conversation) -> list[ToolResult]:
         return [entry[0] for entry in conversation.untaken.values()]
+
+
+def _drop_traceback(error: BaseException) -> None:
+    """Also those of the exceptions that led to it."""
+    pending, seen = [error], {id(error)}
+    for each in pending:
+        BaseException.with_traceback(each, None)
+        inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in each.__cause__, each.__context__, *inner:
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                pending.append(other)

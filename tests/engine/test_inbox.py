@@ -8,7 +8,16 @@ from contextlib import suppress
 import pytest
 
 from tests.probe import CANCELLABLE, Probe, now, settle, virtual
-from toolrt import ClosedError, RunContext, Runtime, ToolCall, Toolset, keep_results, tool
+from toolrt import (
+    ClosedError,
+    RunContext,
+    Runtime,
+    ToolCall,
+    ToolError,
+    Toolset,
+    keep_results,
+    tool,
+)
 
 
 @tool
@@ -331,3 +340,28 @@ async def test_detached_sessions_do_not_all_wait_on_one_future(start, monkeypatc
             await session.call("report")
     await settle()
     assert len(waited) == len(set(waited)) > 3
+
+
+@virtual
+async def test_untaken_errors_keep_only_so_many_requests_alive():
+    class User:
+        pass
+
+    @tool
+    async def fail(ctx: RunContext):
+        try:
+            raise ExceptionGroup("All failed", [KeyError()])
+        except ExceptionGroup as error:
+            raise ToolError("No.") from error
+
+    users = weakref.WeakSet()
+    async with Runtime([fail]) as rt:
+        for n in range(150):
+            users.add(user := User())
+            async with rt.session(str(n), userdata=user) as session:
+                session.submit("fail")
+        await settle()
+        gc.collect()
+        assert len(users) == 100
+        async with rt.session("0") as session:
+            assert str(session.take_updates()[0].exception) == "No."

@@ -164,7 +164,9 @@ class Worker:
                 if ctx is self._ctx:
                     self._connection.sendall(wire.frame(kind, *details))
                 elif kind == "ask":
-                    raise RuntimeError("The call has ended, or this is a fork, so ctx is of no use.")
+                    raise RuntimeError(
+                        "The call has ended, or this is a fork, so ctx is of no use."
+                    )
                 answer = self._receive() if kind == "ask" else None
         finally:
             if exposed:
