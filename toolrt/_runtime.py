@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
 from toolrt._call import Scope, SessionState, next_number, unique_name
@@ -95,6 +96,8 @@ class Runtime(Session[UserData]):
             messages=messages if isinstance(messages, Messages) else Messages(**messages),
             log_payloads=log_payloads,
         )
+        if isinstance(coordinator, str | PathLike):
+            raise TypeError("coordinator takes an object, such as SQLiteCoordinator(path)")
         engine = Engine(settings, coordinator)
         conversation = engine.conversation((None, None))
         catalog = new_catalog(engine, tools, engine.calls)
@@ -132,6 +135,7 @@ class Runtime(Session[UserData]):
             max_in_flight: Calls that the conversation may have in flight.
         """
         check_count("max_in_flight", max_in_flight)
+        _check_names(id, tenant)
         scope: Scope = (tenant, None, unique_name(next_number())) if id is None else (tenant, id)
         conversation, catalog = self._engine.conversation(scope), self._state.catalog
         userdata = self.userdata if userdata is _INHERIT else userdata
@@ -203,6 +207,7 @@ class Runtime(Session[UserData]):
 
         Calls in flight go on, and their results are kept.
         """
+        _check_names(id, tenant)
         coordinator = self._coordinator()
         conversation = self._engine.conversation((tenant, id))
         self._engine.inbox.forget(conversation)
@@ -235,3 +240,9 @@ class Runtime(Session[UserData]):
         if (lifetime := self._sessions.lifetime) is not None:
             lifetime.close(timeout)
             await self._sessions.await_close(lifetime.done, self._engine.calls)
+
+
+def _check_names(id: object, tenant: object) -> None:
+    """A store cannot hold a UUID, and 7 would be another conversation than "7"."""
+    if not (id is None or isinstance(id, str)) or not (tenant is None or isinstance(tenant, str)):
+        raise TypeError(f"id and tenant must be text, not {id!r} and {tenant!r}. Use str().")

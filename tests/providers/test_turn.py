@@ -186,6 +186,8 @@ async def test_anthropics_wait_tool_is_answered(rt):
 async def test_misuse_is_refused_before_anything_runs(rt):
     with pytest.raises(TypeError, match="medai"):
         StreamedTurn(openai_chat, rt, [], medai=False)
+    with pytest.raises(TypeError, match="a module of toolrt"):
+        StreamedTurn(google, rt, [])
     turn = await play("openai_chat", rt, [], [wire.chunk(content="Hi.")])
     with pytest.raises(RuntimeError, match="inside its `async with`"):
         turn.feed(wire.chunk())

@@ -40,6 +40,8 @@ class StreamedTurn:
         stream: Any = None,
         **options: Any,
     ) -> None:
+        if not hasattr(provider, "render"):  # The SDK is called `anthropic` too.
+            raise TypeError(f"StreamedTurn takes a module of toolrt.providers, not {provider!r}.")
         provider.render([], calls=[], **options)  # A wrong option must fail before anything runs.
         self.calls: list[ToolCall] = []
         self.results: list[ToolResult] = []
