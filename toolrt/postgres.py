@@ -39,8 +39,7 @@ _UNFIT = (
     asyncpg.ClientConfigurationError,
 )
 
-# A batch is one statement, so a worker that is paused holds no lock. The table's size swings too
-# widely for its statistics, so the planner is left no choice but the indexes.
+# A batch is one statement, so a worker that is paused holds no lock.
 _SCHEMA = f"""
 CREATE TABLE @_rows (
     key text COLLATE "C" PRIMARY KEY, version text NOT NULL, expiry float8, value text NOT NULL
@@ -55,10 +54,7 @@ CREATE OR REPLACE FUNCTION @_commit(
     groups int[], keys text[], new_values text[], expiries float8[],
     wakes text[], lows text[], highs text[], sweep boolean, fenced boolean,
     OUT clock float8, OUT changed text[], OUT scanned text[], OUT fence bigint, OUT soonest float8
-) LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
-SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan
-AS $$
+) LANGUAGE plpgsql AS $$
 DECLARE
     failed int[];
 BEGIN
@@ -108,8 +104,11 @@ BEGIN
     END IF;
 END $$
 """
-# Each statement of the function has to see what was committed while it waited for its locks.
+# Each statement of the function has to see what was committed while it waited for its locks. And
+# the table's size swings too widely for its statistics, so the planner is left only the indexes.
 _SESSION = """
+SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
+SET enable_mergejoin = off; SET jit = off; SET plan_cache_mode = force_generic_plan;
 SET default_transaction_isolation = 'read committed';
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') = 'off'

@@ -233,13 +233,15 @@ class Call(Job):
         earlier = list(islice(self._line, SEATS))
         if self not in earlier:
             return False
-        draft.read(self._seat, watch=True)
+        del earlier[earlier.index(self) :]
+        if seats or earlier or self.claim.record.policy == "replace":
+            draft.read(self._seat, watch=True)
         if self.name in seats:
             return True
         # If it held a seat while it waited for a call here, two workers could wait for each other.
         if self.claim.record.policy == "queue" and self.claim.in_line:
             return False
-        return all(call.name in seats for call in earlier[: earlier.index(self)])
+        return not earlier or all(call.name in seats for call in earlier)
 
     def _is_overtaken(self) -> bool:
         """In a burst of `replace` calls, those before the last never start."""
@@ -452,6 +454,7 @@ class Call(Job):
             del line[self]
             if not line:
                 del self._worker.lines[self._seat]
+                return
             for call in islice(line, SEATS):
                 if call._started is None:
                     self._worker.link.touch(call)

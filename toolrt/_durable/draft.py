@@ -47,7 +47,7 @@ class Row:
     """A row as this worker last knew it."""
 
     __slots__ = (
-        "document", "heard", "is_checked", "is_woken", "key", "losses", "step", "text", "users",
+        "asked", "document", "is_checked", "is_woken", "key", "losses", "step", "text", "users",
         "version", "watchers", "writer",
     )  # fmt: skip
 
@@ -57,11 +57,11 @@ class Row:
         self.document: Document | None = None  # Parsed on demand, and ahead of `text` in a draft.
         self.users = 0
         self.watchers: dict[Job, None] = {}  # They take a step when it changes.
-        self.heard = -1  # The number of the last batch that checked it.
+        self.asked: str | None = None  # The version of the last batch that checked it.
         self.is_woken = False  # Another worker has asked for it to be read again.
         self.losses = 0  # Failed checks in a row.
         # These hold for one draft.
-        self.step = 0  # The first that used it.
+        self.step = 0  # The last that used it.
         self.is_checked = False
         self.writer: Job | None = None  # The last to edit it.
 
@@ -82,33 +82,37 @@ class Draft:
     job: Job  # Whose step it is.
 
     def __init__(
-        self, cache: dict[str, Row], worker: str, number: int, now: float, is_full: bool
+        self, cache: dict[str, Row], version: str, answered: str, now: float, is_full: bool
     ) -> None:
-        self.worker = worker
+        """`version` is this batch's, and `answered` that of the last one, if it had an answer."""
+        self.worker = version.partition(".")[0]
         self.now = now
         self.is_full = is_full
-        self.batch = Batch(f"{worker}.{number}")
+        self.batch = Batch(version)
         self.steps: list[tuple[Job, int, list[Effect]]] = []
         self.size = 0  # Of the results in it.
         self.fences = 0
         self._cache = cache
-        self._number = number
+        self._answered = answered
         self._rows: list[Row] = []
         self._sealed: list[tuple[Row, str | None]] = []
         self._leaders = [0]  # Of each step's group. Group 0 is the lease's.
         self._void: set[int] = set()  # Steps that raised, and then the groups that failed.
-        self._used: list[tuple[Row, bool]] = []  # By this step, and whether it was read.
+        self._step = 0
         self._effects: list[Effect] = []
-        self._must_send = False
+        self._must_send = self._has_read = False
 
     # For a step
 
     def read(self, key: str, watch: bool = False) -> Document:
-        row = self._use(key, True)
+        row = self.job.rows.get(key)
+        if row is None or row.step != self._step:
+            row = self._use(key, row)
+        row.is_checked = self._has_read = True
         if watch:
             row.watchers[self.job] = None
         if row.document is None:
-            row.document = rows.load(row.text)
+            row.document = rows.load(row.text) if row.text else {}
         return row.document
 
     def save(self, key: str) -> None:
@@ -118,7 +122,7 @@ class Draft:
 
     def put(self, key: str, document: Document) -> None:
         """Write a row whatever it holds."""
-        self._use(key, False).document = document
+        self._use(key, self.job.rows.get(key)).document = document
         self.save(key)
 
     def wake(self, key: str) -> None:
@@ -153,34 +157,33 @@ class Draft:
 
     def take(self, job: Job) -> None:
         """Take a job's step. If that raises, the steps that share its rows have to be retaken."""
-        self.job, self._used, self._effects, self._must_send = job, [], [], False
-        number = len(self._leaders)
+        self.job, self._effects = job, []
+        self._must_send = self._has_read = False
+        self._step = number = len(self._leaders)
+        self._leaders.append(number)
         try:
             job.step(self)
         except Exception:
             self._void.add(number)
-            self._join(number)
             raise
-        if self._must_send or not self._is_up_to_date(job):
-            self._join(number)
-        else:
+        if not (self._must_send or (self._has_read and not self._is_up_to_date(job))):
             number = 0
         job.is_retry = False
         self.steps.append((job, number, self._effects))
 
     def seal(self) -> None:
         """Put the steps' checks and writes in the batch."""
-        checks, writes = self.batch.checks, self.batch.writes
+        checks, writes, leaders = self.batch.checks, self.batch.writes, self._leaders
         self._void = {self._group(step) for step in self._void}
         for row in self._rows:
-            group = self._group(row.step)
+            group = row.step if leaders[row.step] == row.step else self._group(row.step)
             if group in self._void:
                 continue
             if row.is_checked:
                 # A worker that always wins a row would starve the rest, so it yields when woken.
                 version = _NO_VERSION if row.is_woken and not row.losses else row.version
                 checks.append((group, row.key, version))
-                row.is_woken = False
+                row.is_woken, row.asked = False, self.batch.version
             if row.writer is not None:
                 assert row.document is not None
                 text, expiry, is_shared = rows.seal(row.document, self.now, self.worker)
@@ -194,9 +197,6 @@ class Draft:
         self.answer = answer
         changed, watchers = answer.changed, []
         for row in self._rows:
-            if row.is_checked and self._group(row.step) not in self._void:
-                row.heard = self._number
-        for row in self._rows:
             if row.key in changed:
                 row.version, row.text = changed[row.key]
                 row.document = None
@@ -208,7 +208,9 @@ class Draft:
         for row, text in self._sealed:
             if not self._void or self.has_passed(row.step):
                 row.version, row.text = (self.batch.version, text) if text else ("", "")
-                watchers.extend([job for job in row.watchers if job is not row.writer])
+                for job in row.watchers:
+                    if job is not row.writer:
+                        watchers.append(job)
                 row.writer = None
         self.undo()
         return watchers
@@ -224,38 +226,28 @@ class Draft:
     def has_passed(self, step: int) -> bool:
         return not self._void or self._group(step) not in self._void
 
-    def _use(self, key: str, is_read: bool) -> Row:
-        row = self.job.rows.get(key)
+    def _use(self, key: str, row: Row | None) -> Row:
+        """Put a row in this step's group. It is None if the job has not used it before."""
         if row is None:
-            row = self._cache.get(key)
-            if row is None:
+            if (row := self._cache.get(key)) is None:
                 row = self._cache[key] = Row(key)
             self.job.rows[key] = row
             row.users += 1
-        self._used.append((row, is_read))
+        if row.step:
+            first, second = sorted((self._group(row.step), self._group(self._step)))
+            self._leaders[second] = first
+        else:
+            self._rows.append(row)
+        row.step = self._step
         return row
 
     def _is_up_to_date(self, job: Job) -> bool:
         """Whether the answer to the job's last step has told all that this one read."""
-        return not self._used or (
-            job.is_retry
-            and all(
-                row.heard == self._number - 1 and not row.is_woken and row.writer is None
-                for row, _ in self._used
-            )
+        return job.is_retry and all(
+            row.asked == self._answered and not row.is_woken and row.writer is None
+            for row in job.rows.values()
+            if row.step == self._step
         )
-
-    def _join(self, step: int) -> None:
-        self._leaders.append(step)
-        for row, is_read in self._used:
-            if is_read:
-                row.is_checked = True
-            if not row.step:
-                row.step = step
-                self._rows.append(row)
-            elif row.step != step:
-                first, second = sorted((self._group(row.step), self._group(step)))
-                self._leaders[second] = first
 
     def _group(self, step: int) -> int:
         leaders = self._leaders

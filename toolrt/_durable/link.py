@@ -30,6 +30,7 @@ STALLS_TO_TIMEOUT = 15
 MAX_STEPS = 256
 MAX_BYTES = 4 << 20  # A batch too large to be answered in time would fail on every retry.
 _LINGER = 0.02  # Seconds that a job which is in no hurry waits for a batch to join.
+_TIMED_OUT = "The store did not answer."
 _LOOSE = 16  # Rows that the lease lists itself.
 _LONGEST_PAUSE = 30.0  # Between attempts to listen.
 
@@ -108,7 +109,9 @@ class Link:
         self._is_due = False  # The pump is at work.
         self._work: asyncio.Future[None] = self.loop.create_future()
         self._timers: dict[Callable[[], None], asyncio.TimerHandle] = {}
-        self._request: asyncio.Timeout | None = None
+        self._answered = ""  # The version of the last batch, if it had an answer.
+        self._pump: asyncio.Task[Any] | None = None
+        self._is_asking = False  # A batch is on its way.
         self._request_stalls = 0
         self._has_moved = False  # Since the last step of the timer.
         self._failures = 0  # In a row.
@@ -141,10 +144,10 @@ class Link:
             self.loop.call_soon(self._fail, job, self.silence())
             return
         self._touched[job] = None
-        if in_a_hurry:
-            self.hurry()
-        else:
+        if not in_a_hurry:
             self.after(_LINGER, self._flush)
+        elif not (self._is_urgent and self._is_due):
+            self.hurry()
 
     def unwatch(self, job: Job, key: str) -> None:
         if (row := job.rows.get(key)) is not None:
@@ -263,17 +266,21 @@ class Link:
 
     async def pump(self) -> None:
         """Send whatever is touched, until closed."""
+        self._pump = asyncio.current_task()
+        assert self._pump is not None
         while not self.is_closed:
             try:
                 if not self._is_due:
                     self._work = self.loop.create_future()
                     await self._work
                 await self._turn()
-            except asyncio.CancelledError:
+            except asyncio.CancelledError as cancel:
                 # `asyncio.run` cancels every task on its way out, and the drain needs this one.
-                if self.is_closing:
+                if self.is_closing and cancel.args != (_TIMED_OUT,):
                     self.close()
                     raise
+                self._pump.uncancel()
+                self._is_open, self._must_probe = False, True
             except Exception as error:  # No other task would take over.
                 _log.error("an answer from the store could not be handled", error)
                 await asyncio.sleep(self._timeout / STALLS_TO_TIMEOUT)
@@ -310,7 +317,7 @@ class Link:
     def look_again(self) -> None:
         for row in self._cache.values():
             for job in row.watchers:
-                row.heard = -1
+                row.asked = None
                 self.touch(job)
         self.on_wake(None)
 
@@ -352,10 +359,9 @@ class Link:
 
     async def _exchange(self) -> None:
         self._number += 1
-        draft = Draft(
-            self._cache, self.worker, self._number, self.time(self.loop.time()), self._is_full
-        )
-        batch = draft.batch
+        version, now = f"{self.worker}.{self._number}", self.time(self.loop.time())
+        draft = Draft(self._cache, version, self._answered, now, self._is_full)
+        batch, self._answered = draft.batch, ""
         is_probe = self._must_probe
         if not is_probe:
             self._plan(draft)
@@ -427,12 +433,11 @@ class Link:
         return page, paged
 
     async def _send(self, batch: Batch) -> Answer:
-        self._request_stalls = 0
+        self._is_asking, self._request_stalls = True, 0
         try:
-            async with asyncio.timeout(None) as self._request:
-                return await self.store.commit(batch)
+            return await self.store.commit(batch)
         finally:
-            self._request = None
+            self._is_asking = False
 
     def _note_answer(self, answer: Answer, sent: float) -> None:
         self.heard = answer.now
@@ -454,7 +459,7 @@ class Link:
     def _conclude(self, draft: Draft, answer: Answer, is_late: bool) -> None:
         """`is_late` says that the worker was paused, so that the answer may no longer hold."""
         self._sending = []
-        watchers = draft.absorb(answer)
+        watchers, self._answered = draft.absorb(answer), draft.batch.version
         passed, retries = [], []
         for job, number, effects in draft.steps:
             if number:
@@ -520,8 +525,8 @@ class Link:
             self._has_moved = False
             return
         self._request_stalls += 1
-        if self._request is not None and self._request_stalls == STALLS_TO_TIMEOUT:
-            self._request.reschedule(self.loop.time())
+        if self._pump and self._is_asking and not self._request_stalls % STALLS_TO_TIMEOUT:
+            self._pump.cancel(_TIMED_OUT)  # A timeout round each request would slow a lone call.
             self._report(TimeoutError("no answer"))
         for job in dict.fromkeys([*self._sending, *self._touched]):
             if not job.is_finished:

@@ -18,11 +18,12 @@ unknown calls to their expiry.
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, TypeAlias
+
+import pydantic_core
 
 from toolrt import ToolResult, _log
 from toolrt._durable.store import UnfitError
@@ -36,15 +37,21 @@ MAX_RESULT_BYTES = 16 << 20
 SMALL = 2000  # Characters of a result that even a full store is asked to keep.
 LEASES, UNKNOWN, CALLS, KEYS = "l:", "u:", "c:", "k:"
 
-# ASCII throughout, because stores refuse the lone surrogates and NULs that a model can send.
-to_json: Callable[[object], str] = json.JSONEncoder(
-    separators=(",", ":"), check_circular=False
-).encode
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+_SHORT = blake2b(digest_size=12)  # Quicker to copy than to set up.
+
+
+def to_json(value: object) -> str:
+    """Give ASCII, because stores refuse the lone surrogates and NULs that a model can send."""
+    try:
+        return pydantic_core.to_json(value, ensure_ascii=True).decode()
+    except pydantic_core.PydanticSerializationError:  # It is far quicker, but refuses the former.
+        return _encode(value)
 
 
 def digest(*parts: object) -> str:
-    """Name some values, as toolrt 0.2.0 did. JSON keeps them apart, whatever they hold."""
-    return blake2b(to_json(parts).encode(), digest_size=16).hexdigest()
+    """Name some values. JSON keeps them apart, whatever they hold."""
+    return blake2b(_encode(parts).encode(), digest_size=16).hexdigest()
 
 
 @lru_cache(maxsize=4096)
@@ -70,11 +77,23 @@ def call_row(record: CallRecord) -> str:
 
 
 def _short(text: str) -> str:
-    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=12).hexdigest()
+    state = _SHORT.copy()
+    state.update(text.encode("utf-8", "surrogatepass"))
+    return state.hexdigest()
 
 
 def key_row(key: Key) -> str:
-    return f"k:{_named(key[0]) if len(key[0]) > 1 else '-'}:{digest(key)}"
+    """It ends with `digest(key)`, by which toolrt 0.2.0 named what it remembered."""
+    start, state = _start_of_key(key[0], key[1])
+    state = state.copy()
+    state.update(f"{_encode(key[2])}]]".encode())
+    return start + state.hexdigest()
+
+
+@lru_cache(maxsize=4096)
+def _start_of_key(scope: Scope, name: str) -> tuple[str, blake2b]:
+    state = blake2b(f"[[{_encode(scope)},{_encode(name)},".encode(), digest_size=16)
+    return f"k:{_named(scope) if len(scope) > 1 else '-'}:", state
 
 
 def old_row(key: str) -> str:
@@ -108,8 +127,7 @@ def load(text: str) -> Document:
 
 def seal(document: Document, now: float, worker: str) -> tuple[str | None, float | None, bool]:
     """Drop what is empty or over, and give a row's value and expiry, and whether it is shared."""
-    is_held, is_shared = "dead" in document, False
-    until = 0.0
+    is_held, is_shared, until = "dead" in document, False, 0.0
     for part in list(document):
         value = document[part]
         if part in ("calls", "seats"):
@@ -118,8 +136,8 @@ def seal(document: Document, now: float, worker: str) -> tuple[str | None, float
                 is_shared = is_shared or entry["worker"] != worker
             is_over = not value
         elif part in ("done", "remembered"):
-            until = max(until, value["until"])
             is_over = value["until"] <= now
+            until = max(until, value["until"])
         elif part == "unknown":
             value = document[part] = {key: end for key, end in value.items() if end > now}
             until = max([until, *value.values()])
@@ -130,7 +148,11 @@ def seal(document: Document, now: float, worker: str) -> tuple[str | None, float
             del document[part]
     if not document:
         return None, None, False
-    return dump(document), None if is_held else document.get("until", until), is_shared
+    return (
+        to_json((VERSION, document)),
+        None if is_held else document.get("until", until),
+        is_shared,
+    )
 
 
 def dump_record(record: CallRecord, equal: str, idempotency_key: str) -> list[Any]:

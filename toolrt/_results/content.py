@@ -48,7 +48,7 @@ def render(value: Any, messages: Messages) -> tuple[str, tuple[Media, ...]]:
 
 def to_data(value: Any) -> Any:
     """Give a value as plain JSON data, or None if none of it has a JSON form."""
-    if isinstance(value, str):
+    if value is None or isinstance(value, str):
         return value
     try:
         return json.loads(_Encoder(_DEFAULT_MESSAGES).encode(value))

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any, Self
 
 from toolrt._results import media
@@ -86,7 +87,8 @@ class ToolResult:
 
     def to_json(self) -> str:
         """Give the result as versioned JSON, with `output` as plain data."""
-        record = {"version": FORMAT_VERSION} | {key: getattr(self, key) for key in _PLAIN}
+        record: dict[str, Any] = {"version": FORMAT_VERSION}
+        record.update(zip(_PLAIN, _get_plain(self), strict=True))
         record["status"] = self.status
         record["output"] = to_data(self.output)
         record["parts"] = [media.dump(part) for part in self.parts]
@@ -94,7 +96,7 @@ class ToolResult:
             record["after"] = self.after
         if self.source is not None and self.output is not None:
             record["source"] = self.source
-        return json.dumps(record, separators=(",", ":"))
+        return _encode(record)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -119,3 +121,5 @@ class ToolResult:
 
 
 _PLAIN = ("call_id", "name", "content", "first", "final", "reused_from", "parent")
+_get_plain = attrgetter(*_PLAIN)
+_encode = json.JSONEncoder(separators=(",", ":")).encode
