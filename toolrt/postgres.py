@@ -12,6 +12,7 @@ from toolrt._durable.store import (
     FENCES,
     FORMAT,
     PAGE,
+    PAGE_BYTES,
     QUIET,
     SWEEP,
     Answer,
@@ -25,7 +26,7 @@ from toolrt._durable.store import (
 from toolrt._extras import requires_extra
 
 with requires_extra("postgres"):
-    import asyncpg
+    import asyncpg  # type: ignore[import-untyped]
 
 __all__ = ["PostgresCoordinator"]
 
@@ -88,9 +89,9 @@ BEGIN
     IF cardinality(lows) > 0 THEN
         SELECT array_agg(ARRAY[s.number::text, r.key, r.value] ORDER BY r.key) INTO scanned
         FROM unnest(lows, highs) WITH ORDINALITY s (low, high, number), LATERAL (
-            SELECT key, value FROM @_rows WHERE key > s.low AND key < s.high
-            ORDER BY key LIMIT {PAGE}
-        ) r;
+            SELECT key, value, sum(octet_length(value)) OVER (ORDER BY key ROWS UNBOUNDED PRECEDING)
+            FROM @_rows WHERE key > s.low AND key < s.high ORDER BY key LIMIT {PAGE}
+        ) r WHERE r.sum - octet_length(r.value) < {PAGE_BYTES};
     END IF;
     IF sweep THEN
         DELETE FROM @_rows WHERE key = ANY (ARRAY(

@@ -17,6 +17,7 @@ from toolrt._durable.store import (
     FENCES,
     FORMAT,
     PAGE,
+    PAGE_BYTES,
     QUIET,
     SWEEP,
     Answer,
@@ -114,8 +115,13 @@ if #scans > 0 then
   answer.scanned = {{}}
   for i, scan in ipairs(scans) do
     local found = redis.call('ZRANGEBYLEX', ORDER, '(' .. scan[1], '(' .. scan[2], 'LIMIT', 0, {PAGE})
-    local page = {{}}
-    for j, row in ipairs(each('HMGET', ROWS, found)) do page[found[j]] = row or nil end
+    local page, size = {{}}, 0
+    for _, key in ipairs(found) do
+      local row = size < {PAGE_BYTES} and redis.call('HGET', ROWS, key)
+      if row then
+        page[key], size = row, size + #row - string.find(row, ' ', 1, true)
+      end
+    end
     answer.scanned[i] = page
   end
 end

@@ -19,6 +19,7 @@ from toolrt._durable.store import (
     FENCES,
     FORMAT,
     PAGE,
+    PAGE_BYTES,
     SWEEP,
     Answer,
     Batch,
@@ -61,10 +62,12 @@ _PUT = """
     SET version = excluded.version, expiry = excluded.expiry, value = excluded.value"""
 _SCAN = f"""
     SELECT json_group_array(json((
-        SELECT json_group_object(key, value) FROM (
-            SELECT key, value FROM rows
-            WHERE key > json_extract(s.value, '$[0]') AND key < json_extract(s.value, '$[1]')
-            ORDER BY key LIMIT {PAGE}))))
+        SELECT json_group_object(key, (SELECT value FROM rows WHERE rowid = id)) FROM (
+            SELECT id, key, sum(size) OVER (ORDER BY key) - size AS earlier FROM (
+                SELECT rowid AS id, key, length(value) AS size FROM rows
+                WHERE key > json_extract(s.value, '$[0]') AND key < json_extract(s.value, '$[1]')
+                ORDER BY key LIMIT {PAGE}))
+        WHERE earlier < {PAGE_BYTES})))
     FROM json_each(?) s"""
 _SWEEP = f"""
     DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows WHERE expiry <= ? LIMIT {SWEEP})"""
@@ -173,7 +176,12 @@ class _File:
             return
         try:
             self._create()
-            self._patiently(self._inspect)
+            try:
+                self._patiently(self._inspect)
+            except sqlite3.Error as error:
+                # Only a writer can tidy up after a process that was killed while it created this.
+                if error.sqlite_errorcode != sqlite3.SQLITE_READONLY_ROLLBACK:
+                    raise
             self._db = self._patiently(self._connect)
         except (OSError, sqlite3.Error) as error:
             if _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
@@ -216,6 +224,7 @@ class _File:
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, timeout=0, isolation_level=None)
         try:
+            is_new = self._is_new(db)
             if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
                 raise UnfitError(f"{self._path} cannot have a write-ahead log. Use a local disk.")
             db.executescript(
@@ -223,7 +232,7 @@ class _File:
                 "PRAGMA secure_delete = FAST; PRAGMA journal_size_limit = 67108864;"
                 "PRAGMA cache_size = -32000; PRAGMA wal_autocheckpoint = 4000"
             )
-            if self._is_new(db):
+            if is_new:
                 db.execute("BEGIN IMMEDIATE")
                 for statement in _SCHEMA if self._is_new(db) else ():
                     db.execute(statement)

@@ -111,8 +111,9 @@ async def cut_off(rt):
         raise ConnectionError
 
     link = link_of(rt)
-    if "commit" not in vars(link.store):
+    if link._timeout != 0.3:
         await link.flush()
-    link._timeout = 0.3  # So that nothing waits long for it.
-    link.cancel(link._count_stall)
+        link._timeout = 0.3  # So that nothing waits long for it.
+        link.cancel(link._count_stall)
+        link.after(0, link._count_stall)
     return intercept(rt, refuse)

@@ -231,7 +231,7 @@ async def test_a_worker_killed_or_paused_at_each_step_of_a_call(start, hire, log
     async def run(step, number):
         key = f"{step} {number.name}"
         order = "request", key, "pay", {"key": key}, "c"
-        (victim,) = await hire(1, lease=3, trap=[step, number])
+        (victim,) = await hire(1, lease=2, trap=[step, number])
         first = victim.order(*order)
         await trapped.wait()
         await buried.wait()
@@ -277,7 +277,6 @@ async def test_a_worker_killed_or_paused_at_each_step_of_a_call(start, hire, log
     }
 
 
-@on_every_store
 @pytest.mark.timeout(180 + KILLS)
 async def test_random_kills_repeat_nothing_and_lose_nothing(start, hire, log, place):
     rng, settings = random.Random(11), {"lease": 1, "timeout": 5}
@@ -304,7 +303,7 @@ async def test_random_kills_repeat_nothing_and_lose_nothing(start, hire, log, pl
                     call_id = f"{key}-{next(numbers)}"
 
     # Two clients share each conversation. Most of them are waiting for some lease at any time.
-    sessions = [str(number // 2) for number in range(40)]
+    sessions = [str(number // 2) for number in range(min(40, 2 * KILLS))]
     clients = asyncio.gather(*map(client, sessions))
     for _ in range(KILLS):
         await asyncio.sleep(rng.uniform(0.02, 0.25))

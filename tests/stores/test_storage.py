@@ -16,7 +16,7 @@ from tests.stores import released
 from tests.stores.places import intercept, link_of
 from toolrt import File, Runtime, ToolCall, tool
 from toolrt._durable import link, rows
-from toolrt._durable.store import PAGE, SWEEP, Batch
+from toolrt._durable.store import PAGE, PAGE_BYTES, SWEEP, Batch
 from toolrt.postgres import PostgresCoordinator
 from toolrt.redis import RedisCoordinator
 from toolrt.sqlite import SQLiteCoordinator
@@ -74,6 +74,13 @@ async def test_scans_sweeps_and_fences(place):
     assert [round(each.next_expiry - now) for each in sweeps] == [-1, 600]
     assert sweeps[1].fence - sweeps[0].fence >= link.MAX_STEPS
     assert await place.texts() == {"x:0000": "held", "y": "new"}
+
+
+@on_every_store
+async def test_a_page_of_large_rows_ends_sooner(place):
+    await place.write({key: key * (PAGE_BYTES // 2) for key in "abc"})
+    (page,) = (await place.commit(Batch("", scans=[("", "~")]))).scanned
+    assert [key for key, _ in page] == ["a", "b"]
 
 
 @on_every_store
@@ -289,6 +296,39 @@ async def test_large_results_are_spread_over_requests(start, monkeypatch):
     await rt.call_all(calls)
     assert max(len(repr(batch)) for batch in batches) < 250_000
     assert all(reply.reused_from for reply in await (await start(scan)).call_all(calls))
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize(("count", "size"), [(2 * PAGE + 1, 1), (7, PAGE_BYTES // 5)])
+async def test_an_inbox_of_several_pages_comes_whole_and_in_order(workers, count, size):
+    a, b = await workers(tool(lambda: "x" * size, name="scan", read_only=True))
+    async with a.session("s") as session:
+        replies = await session.call_all(ToolCall("scan") for _ in range(count))
+        session.put_back(replies)
+    async with b.session("s") as session:
+        assert session.take_updates() == replies
+
+
+@pytest.mark.parametrize("policy", ["queue", "reject"])
+async def test_a_worker_that_keeps_a_key_busy_does_not_starve_another(workers, policy):
+    async def keep_busy():
+        while not turn.done():
+            served.append(await a.call("job"))
+
+    async def take_a_turn():
+        while len(served) < 20:
+            await asyncio.sleep(0)
+        return [(await b.call("job")).status for _ in range(5)]
+
+    @tool(on_duplicate=policy)
+    async def job():
+        pass
+
+    a, b = await workers(job)
+    served, turn = [], asyncio.create_task(take_a_turn())
+    await asyncio.gather(*(keep_busy() for _ in range(20 if policy == "queue" else 1)))
+    assert set(await turn) <= {"ok", "rejected"}
+    assert len(served) < 500
 
 
 async def test_a_worker_keeps_nothing_once_its_calls_have_ended(start):

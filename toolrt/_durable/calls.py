@@ -252,7 +252,7 @@ class Call(Job):
 
     def _enter(self, draft: Draft, idempotency_key: str, started: float | None) -> None:
         record = rows.dump_record(self.claim.record, self._equal, idempotency_key)
-        entry = {"worker": draft.worker, "record": record, "seat": self._seat}
+        entry: Document = {"worker": draft.worker, "record": record, "seat": self._seat}
         if started is not None:
             entry["started"] = started
         draft.read(self._key).setdefault("calls", {})[self.name] = entry

@@ -147,7 +147,7 @@ class StoreCoordinator:
     async def resolve(self, entry: UnknownCall, took_effect: bool, output: Any) -> bool:
         history, inbox = self._worker.history, self._worker.inbox
         about, name = rows.unknown_row(entry.idempotency_key), self._link.new_name()
-        if (stored := (await self._link.read_all(about[:-1])).get(about)) is None:
+        if not (stored := await self._link.run(lambda draft: draft.read(about))):
             return False
         record = rows.load_record(stored["record"])
         result = self._host.resolved(record, took_effect, output)

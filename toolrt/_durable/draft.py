@@ -195,7 +195,8 @@ class Draft:
     def absorb(self, answer: Answer) -> list[Job]:
         """Bring the cache up to date, and give the jobs that watch what has changed."""
         self.answer = answer
-        changed, watchers = answer.changed, []
+        changed = answer.changed
+        watchers: list[Job] = []
         for row in self._rows:
             if row.key in changed:
                 row.version, row.text = changed[row.key]

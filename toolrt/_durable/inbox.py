@@ -7,7 +7,7 @@ One with no owner, or a dead one, goes to the first worker that has the conversa
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -18,7 +18,7 @@ from toolrt._durable.draft import Draft, Job
 from toolrt._durable.history import History
 from toolrt._durable.link import Link
 from toolrt._durable.rows import Document
-from toolrt._durable.store import PAGE, StoreError, UnfitError
+from toolrt._durable.store import PAGE, PAGE_BYTES, StoreError, UnfitError
 from toolrt.coordination import Host, Scope
 
 
@@ -213,8 +213,7 @@ class Inbox:
             gone = {None, self.link.worker, *await self._find_dead(owners)}
             free = [key for key, row in found.items() if row.get("owner") in gone]
             free.sort(key=lambda key: found[key]["order"])
-            for start in range(0, len(free), PAGE):
-                keys = free[start : start + PAGE]
+            for keys in _in_pages({key: len(found[key]["result"]) for key in free}):
                 await self.link.run(partial(self._claim, conversation, keys, gone))
         except BaseException:
             self._stale[prefix] = conversation
@@ -265,3 +264,15 @@ class Inbox:
             if row["about"]:
                 self._history.notice(conversation, result.call_id, row["about"])
             self._host.post(conversation, result)
+
+
+def _in_pages(sizes: dict[str, int]) -> Iterator[list[str]]:
+    page, total = [], 0
+    for key, size in sizes.items():
+        page.append(key)
+        total += size
+        if len(page) == PAGE or total >= PAGE_BYTES:
+            yield page
+            page, total = [], 0
+    if page:
+        yield page

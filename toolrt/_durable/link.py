@@ -17,7 +17,16 @@ from typing import Any, Generic, TypeVar
 from toolrt import _log
 from toolrt._durable import rows
 from toolrt._durable.draft import Draft, Effect, Job, Row
-from toolrt._durable.store import PAGE, Answer, Batch, FullError, Store, StoreError, UnfitError
+from toolrt._durable.store import (
+    PAGE,
+    PAGE_BYTES,
+    Answer,
+    Batch,
+    FullError,
+    Store,
+    StoreError,
+    UnfitError,
+)
 
 # As shares of the lease. A worker gives up early, so that its bodies stop before others start.
 TICK = 0.1
@@ -207,7 +216,7 @@ class Link:
             draft, index = await self.run(partial(_scan, prefix, after))
             page = draft.answer.scanned[index]
             yield page
-            if len(page) < PAGE:
+            if len(page) < PAGE and sum(len(value) for _, value in page) < PAGE_BYTES:
                 return
             after = page[-1][0]
 
@@ -375,10 +384,9 @@ class Link:
         self.edits += len(batch.writes)
         batch.essential = self._is_full or not batch.writes
         batch.checks.append((0, rows.LEASES + self.worker, self._lease_version))
-        spent, page, paged = len(self.journal.spent), "", []
+        spent = len(self.journal.spent)
         is_last = is_renewal and not (self.jobs or batch.writes)
-        if is_renewal:
-            page, paged = self._write_lease(batch, self.time(sent), is_last)
+        page, paged = self._write_lease(batch, self.time(sent), is_last) if is_renewal else ("", [])
         try:
             answer = await self._send(batch)
         except BaseException as error:

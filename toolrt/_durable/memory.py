@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Callable
 
 from toolrt._durable.coordinator import StoreCoordinator
-from toolrt._durable.store import FENCES, PAGE, SWEEP, Answer, Batch, FullError, Store
+from toolrt._durable.store import FENCES, PAGE, PAGE_BYTES, SWEEP, Answer, Batch, FullError, Store
 
 EPOCH = 1_800_000_000.0  # What the store's clock says when the loop's says 0.
 
@@ -55,8 +55,12 @@ class MemoryStore:
             for hear in self.listeners:
                 loop.call_later(self.latency, self._pass_on, hear, message)
         for low, high in batch.scans:
-            keys = sorted(key for key in rows if low < key < high)[:PAGE]
-            answer.scanned.append([(key, rows[key][1]) for key in keys])
+            page, size = [], 0
+            for key in sorted(key for key in rows if low < key < high)[:PAGE]:
+                if size < PAGE_BYTES:
+                    page.append((key, rows[key][1]))
+                    size += len(rows[key][1])
+            answer.scanned.append(page)
         if batch.sweep:
             due = sorted((row[2], key) for key, row in rows.items() if row[2] is not None)
             for expiry, key in due[:SWEEP]:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 FORMAT = 1  # Of each store's tables or keys. A row has a version of its own.
-PAGE = 256  # Rows that one scan gives.
+PAGE = 256  # Rows that one scan gives at most.
+PAGE_BYTES = 4 << 20  # It ends sooner, with the row whose value reaches this total.
 SWEEP = 1000  # Rows that one sweep removes.
 FENCES = 1024  # Numbers that one batch may use.
 QUIET = 30.0  # Seconds of silence after which a listener checks its connection.
@@ -48,7 +49,7 @@ class Batch:
         checks: Group, key and expected version, which is "" for a row that does not exist.
         writes: Group, key, value (None deletes) and when it expires (None for never).
         wakes: Messages for every listener.
-        scans: For each pair, the first PAGE rows with keys strictly between the two.
+        scans: For each pair, a page of the rows with keys strictly between the two.
         sweep: Remove up to SWEEP rows that have expired. Until then they are rows like any other.
         fenced: Reserve FENCES numbers, above all that were reserved before.
         essential: It adds next to nothing, so a full store should take it if it can.
