@@ -232,3 +232,19 @@ async def test_any_body_can_reach_the_context(serve):
     host = await serve(user)
     host.context = "alice"
     assert await host.ask(call("user")) == {"c1": ("alice", False)}
+
+
+async def test_a_sub_agent_that_waits_for_approval_is_not_remembered_as_done(serve):
+    @function_tool(needs_approval=True)
+    def pay() -> str:
+        return "Paid."
+
+    steps = [[function_call("pay", {}, call_id="p")], [assistant_message("All done.")]]
+    clerk = Agent(name="clerk", model=ScriptedModel(steps), tools=[pay])
+    host = await serve(adopt(clerk.as_tool("clerk", "Ask the clerk."), remember=60))
+    await host.begin(call("clerk", input="Pay."))
+    state = (await host.idle()).to_state()
+    state.approve(*state.get_interruptions())
+    result = await Runner.run(host.agent, state, run_config=CONFIG)
+    assert (result.interruptions, host.requests[-1].outputs["c1"].text) == ([], "All done.")
+    assert host.session.take_updates() == []

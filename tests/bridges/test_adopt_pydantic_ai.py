@@ -191,3 +191,15 @@ async def test_any_body_can_reach_the_context(serve):
 
     host = await serve(first, adopt(whoami))
     assert await host.ask(call("first")) == {"c1": ("Hello first", False)}
+
+
+async def test_a_bodys_own_validation_error_is_not_blamed_on_the_arguments(start):
+    class Receipt(BaseModel):
+        secret: int
+
+    async def pay():
+        Receipt.model_validate({})
+
+    result = await (await start(adopt(pay))).call("pay")
+    assert result.status == "error"
+    assert "secret" not in result.content

@@ -356,3 +356,17 @@ async def test_duplicates_that_are_approved_one_by_one_run_once(
         state = await host.run(Command(resume={pause.id: answer}))
     assert book.calls == runs
     assert [output.is_error for output in host.requests[-1].outputs.values()].count(True) == 1
+
+
+async def test_a_loop_inside_one_node_may_reuse_an_id(start):
+    book = Gate(is_open=True)
+    node = ToolNode(session_tools(await start(book.tool)))
+
+    async def loop(state):
+        for id in "12":
+            calls = [{"name": "book", "args": {}, "id": "call_0"}]
+            state += await node.ainvoke([AIMessage("", id=id, tool_calls=calls)])
+        return state
+
+    await StateGraph(list).add_node(loop).add_edge(START, "loop").compile().ainvoke([])
+    assert book.calls == ["call_0", "call_0"]

@@ -30,7 +30,7 @@ class RealtimeServer:
 
     def __init__(self, session, *script):
         self.session, self.script = session, deque(script)
-        self.outputs = {}
+        self.outputs, self.items = {}, []
         self.answered = asyncio.Event()  # Every call in the script has its output.
         self._call_ids = {call_id for response in script for call_id in response}
         self._numbers = count()
@@ -49,6 +49,7 @@ class RealtimeServer:
                             self.outputs[item["call_id"]] = item["output"]
                             if self.outputs.keys() == self._call_ids:
                                 self.answered.set()
+                        self.items.append(item)
                         item.setdefault("id", f"item_{next(self._numbers)}")
                         await self._send("conversation.item.added", item=item)
                     case {"type": "response.create"} as request:
@@ -169,3 +170,19 @@ async def test_livekit_runs_no_call_that_was_cut_off_before_its_arguments(start,
     ):
         await model.answered.wait()
     assert book.calls == ["a"]
+
+
+@pytest.mark.parametrize("client", [pipecat, livekit])
+async def test_an_earlier_sessions_result_reaches_the_server(start, client, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    runtime = await start(Gate(is_open=True).tool)
+    async with runtime.session("alice") as session:
+        session.put_back([await session.call("book", {"seat": 7})])
+    async with asyncio.timeout(60), runtime.session("alice") as session:
+        model = RealtimeServer(session, "a")
+        async with (
+            serve(model.handle, "127.0.0.1", 0) as server,
+            client(session, f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"),
+        ):
+            await model.answered.wait()
+    assert str(model.items).count("book got seat 7") == 1

@@ -50,7 +50,7 @@ class GraphRun(Run):
         saved = [value for _, channel, value in writes if channel == _ATTEMPTS]
         self._stops: int
         self._stops, attempts = max(saved, key=lambda each: each[0], default=(0, {}))
-        self.attempts: dict[str, Attempt] = dict(attempts)  # By node, call id and name.
+        self.attempts: dict[str, Attempt] = dict(attempts)  # By node, message, id and name.
         self._resumed = list(self.attempts.values())
 
     def catch_up(self) -> None:

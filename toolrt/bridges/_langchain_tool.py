@@ -146,7 +146,8 @@ class SessionTool(BaseTool):
             raise RuntimeError(f"The graph stopped before {self.name} was called.")
 
         node = (invocation.config or {}).get("configurable", {}).get("checkpoint_ns")
-        attempts, key = run.attempts if call.call_id else {}, f"{node} {call.call_id} {call.name}"
+        attempts = run.attempts if call.call_id else {}
+        key = f"{node} {after} {call.call_id} {call.name}"
         attempt, result = attempts.get(key), None
         if attempt is None or attempt["call"][1] != call.arguments:
             made = [call.name, call.arguments, call.call_id]

@@ -23,6 +23,11 @@ with requires_extra("openai-agents"):
         ToolTimeoutError,
         Usage,
     )
+    from agents.agent_tool_state import (
+        _questions_to_offer,
+        get_agent_tool_state_scope,
+        peek_agent_tool_run_result,
+    )
     from agents.tool import (
         default_tool_timeout_error_message,
         invoke_function_tool,
@@ -35,6 +40,10 @@ AGENTS = Framework[ToolContext[Any], FunctionTool]("OpenAI Agents")
 
 _PARTS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 WITHHELD = "The call succeeded, but its output is not available."
+
+
+class Paused(Exception):
+    """An agent that is a tool waits for an approval. The SDK will make the same call again."""
 
 
 class _NoRun(ToolContext[Any]):
@@ -79,6 +88,8 @@ def body_of(original: FunctionTool) -> Callable[[dict[str, Any], RunContext[Any]
                 value = await invoke_function_tool(function_tool=tool, context=ctx, arguments=text)
         if isinstance(value, Failure):
             raise value
+        if is_bridged and _waits_for_approval(ctx):
+            raise Paused
         if original.tool_output_guardrails:  # They would not see a result that came as an update.
             return Output(WITHHELD, value)
         if not is_bridged:
@@ -118,6 +129,12 @@ def _with_failures(original: FunctionTool) -> FunctionTool:
     tool = set_function_tool_failure_error_function(copy(original), on_error)
     tool.timeout_error_function = on_timeout
     return tool
+
+
+def _waits_for_approval(ctx: ToolContext[Any]) -> bool:
+    scope = get_agent_tool_state_scope(ctx)
+    sub_run = ctx.tool_call and peek_agent_tool_run_result(ctx.tool_call, scope_id=scope)
+    return bool(_questions_to_offer(sub_run))
 
 
 def _were_sent(args: dict[str, Any], text: str) -> bool:

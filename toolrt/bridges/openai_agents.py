@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, TypeVar, Unpack
 
 import toolrt
-from toolrt import Session, ToolCall, ToolOptions, ToolResult
+from toolrt import Session, Status, ToolCall, ToolOptions, ToolResult
 from toolrt._extras import requires_extra
-from toolrt.bridges._openai_agents_adopt import AGENTS, WITHHELD, body_of
+from toolrt.bridges._openai_agents_adopt import AGENTS, WITHHELD, Paused, body_of
 from toolrt.bridges._openai_agents_run import Items, current, run_of
 from toolrt.bridges._received import take_news
 from toolrt.bridges._shared import Declared, Failure, Mirror, Only, error_of, output_of
@@ -36,6 +36,7 @@ with requires_extra("openai-agents"):
 __all__ = ["SessionAgent", "adopt", "function_tools", "run_context", "take_updates"]
 
 Context = TypeVar("Context")
+_SIGNALS: dict[type[Exception], Status] = {Paused: Status.NEEDS_APPROVAL}
 
 
 @dataclass
@@ -171,8 +172,11 @@ class _Invoker:
         run = run_of(ctx, bool(approved))
         cut_off = not self._is_finished(ctx, arguments)
         call = ToolCall(name, arguments, ctx.tool_call_id, cut_off, approved)
+        turn = run.turns[session] if run else None
         with AGENTS.calling(ctx):
-            result = await session.call(call, turn=run.turns[session] if run else None)
+            result = await session.call(call, turn=turn, signals=_SIGNALS)
+        if isinstance(result.exception, Paused):
+            return None  # The SDK has the question, and ignores this.
         if run is not None:
             kept = result
             if _has_output_guardrails(ctx) and not result.is_error:  # An update would pass them.

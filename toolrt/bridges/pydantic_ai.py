@@ -243,11 +243,14 @@ def adopt(
             raise _PYDANTIC_AI.only_through_bridge()
         if original.takes_ctx or original.args_validator is not None:
             ctx = run_context()
+        arguments = None
         try:
             arguments = await _validated(original, args, ctx)
             tool = toolset.tool_for_tool_def(original.tool_def, ctx=ctx)
             value = await toolset.call_tool(original.name, arguments, ctx, tool)
         except ValidationError as error:
+            if arguments is not None:  # It is the body's own.
+                raise
             raise invalid(error) from error
         except (ModelRetry, ToolFailed) as error:
             raise Failure(error.message, error) from error
