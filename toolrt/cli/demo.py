@@ -131,7 +131,7 @@ async def play(timeline: Timeline) -> None:
 async def crash(timeline: Timeline) -> None:
     """Kill a real worker in the middle of a payment, and send the call to another."""
     print("\nThe worker is killed in the middle of a payment.")
-    request = f"{_PAYMENT.name} {_PAYMENT.arguments}"
+    request = f"{_PAYMENT.name} {_PAYMENT.arguments!s}"
     with TemporaryDirectory(prefix="toolrt-demo-") as name, unlogged("call cut short"):
         folder = Path(name)
         timeline.line(_PAYMENT_ID, "requested", request)
