@@ -87,7 +87,8 @@ def test_no_files_import_each_other():
 OWNERS = {
     "_schedule/scheduler.py": {"state", "cancellable", "stop"},
     "_run/runner.py": {"task", "returned"},
-    "_engine.py": {"on_progress", "context", "parent", "turn", "middleware"},  # Dropped at the end.
+    # It sets these as a call arrives, or drops them at its end.
+    "_engine.py": {"on_progress", "context", "parent", "turn", "middleware", "signals"},
     "_outcomes.py": {"uncut_size"},
     "_admission.py": {"tool", "text", "args", "rules"},
     "_inbox.py": {
