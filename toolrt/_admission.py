@@ -100,7 +100,7 @@ class Admission:
         if has_policy or tool.remember:
             key = tool._plan.key(call.args)
             if has_policy:
-                rules.key = call.session.conversation.within(tool.duplicate_within), tool.name, key
+                rules.key = call.session.within(tool.duplicate_within), tool.name, key
             if tool.remember:
                 rules.memo, rules.arguments = _equal(call, call.args, key)
         if tool.reads or tool.writes:
@@ -162,9 +162,9 @@ def record_of(call: Call, has_run: bool = False) -> CallRecord:
 
 def _equal(call: Call, args: Any, key: str) -> tuple[Key, str | None]:
     """Give what equal calls have in common, and a digest of any arguments that it leaves out."""
-    tool, conversation = call.tool, call.session.conversation
+    tool, session = call.tool, call.session
     # A result never crosses tenants.
-    scope = conversation.within(tool.duplicate_within) or (conversation.tenant,)
+    scope = session.within(tool.duplicate_within) or session.owner()
     if tool.duplicate_key == "args":
         return (scope, tool.name, key), None
     if tool.duplicate_key == "name":

@@ -265,6 +265,7 @@ class SessionState:
     owns_catalog: bool = False  # Else it is the runtime's.
     public: Any = None  # The `Session` itself.
     watchers: list[Callable[[], object]] = field(default_factory=list)  # Its own, in the catalog.
+    subtenant: str | None = None
 
     # Written by the runtime's lifetime.
     token: str = ""  # Names this opening of it, for a coordinator.
@@ -274,6 +275,16 @@ class SessionState:
 
     def calls(self) -> list[Call]:
         return [call for call in self.conversation.calls() if call.session is self]
+
+    def within(self, reach: DuplicateScope) -> Scope:
+        """Give the scope in which its calls are each other's duplicates."""
+        scope = self.conversation.within(reach)
+        return self.owner() if len(scope) == 1 else scope
+
+    def owner(self) -> Scope:
+        """Give the widest scope that may share a result of its calls."""
+        tenant = self.conversation.tenant
+        return (tenant,) if self.subtenant is None else (tenant, None, None, self.subtenant)
 
     def detaches(self, call: Call) -> bool:
         """Whether its close leaves a call to go on."""

@@ -112,11 +112,16 @@ class Runtime(Session[UserData]):
     def max_argument_bytes(self) -> int:
         return self._engine.settings.max_argument_bytes
 
+    @property
+    def middleware(self) -> tuple[Middleware, ...]:
+        return self._engine.settings.middleware
+
     def session(
         self,
         id: str | None = None,
         *,
         tenant: str | None = None,
+        subtenant: str | None = None,
         userdata: UserData = _INHERIT,
         tools: Tools[UserData] = _INHERIT,
         background: bool | Literal["outermost"] = True,
@@ -129,6 +134,8 @@ class Runtime(Session[UserData]):
 
         Args:
             id: None for a private conversation, which shares nothing.
+            subtenant: Whom the tenant is calling for, if it serves several. It divides remembered
+                results and `duplicate_within="tenant"`, but not limits, resources or ids.
             background: False for a request that must answer in full: an update is only progress.
                 `"outermost"` says the same of nested calls alone.
             detach: Its close leaves the calls that have replied `running` to go on.
@@ -140,6 +147,7 @@ class Runtime(Session[UserData]):
         conversation, catalog = self._engine.conversation(scope), self._state.catalog
         userdata = self.userdata if userdata is _INHERIT else userdata
         state = SessionState(conversation, userdata, background, detach, max_in_flight, [], catalog)
+        state.subtenant = subtenant
         session: Session[UserData] = Session(state, self._sessions)
         if tools is not _INHERIT:
             session.set_tools(tools)

@@ -53,6 +53,10 @@ class Session(Generic[UserData]):
         return self._state.conversation.tenant
 
     @property
+    def subtenant(self) -> str | None:
+        return self._state.subtenant
+
+    @property
     def userdata(self) -> UserData:
         return self._state.userdata  # type: ignore[no-any-return]
 

@@ -206,6 +206,9 @@ class Coordinator(Protocol):
     def told(self, conversation: Scope, result: ToolResult, number: int | None) -> None:
         """Note that a conversation has been given an `unknown` result, or with None has lost it."""
 
+    async def peek(self, conversation: Scope) -> list[ToolResult] | None:
+        """Read a conversation's stored results, whoever holds them. None in an outage."""
+
     async def forget(self, conversation: Scope) -> None:
         """Erase what is stored for a conversation."""
 

@@ -1,7 +1,7 @@
 """A server that breaks its answers in ways that no SDK's would.
 
-On stdio a call's `result` argument is its answer, or the name of a mishap. Over HTTP it dies once a
-call's stream is open.
+A call's `result` argument is its answer, or the name of a mishap. Over HTTP, a call without one
+makes it die once the call's stream is open.
 """
 
 import json
@@ -38,11 +38,16 @@ def answer(request):
             f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {{"content": []}}}}', flush=True
         )
         signal.pause()
+    if result == "stuck":
+        signal.pause()
+    if result == "batch":
+        about = {"progressToken": request["params"]["_meta"]["progressToken"], "progress": 1}
+        progress = {"method": "notifications/progress", "params": about}
+        done = {"id": request["id"], "result": {"content": []}}
+        return json.dumps([{"jsonrpc": "2.0", **each} for each in (progress, done)])
     if result == "pid":
         content = [{"type": "text", "text": "Done."}]
         result = json.dumps({"content": content, "structuredContent": {"pid": os.getpid()}})
-    if result == "huge":
-        result = json.dumps("x" * 10_000)
     return f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {result}}}'
 
 
@@ -50,14 +55,16 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.send_response(200 if "id" in request else 202)
-        self.send_header("Content-Type", "text/event-stream")
+        streams = "json" not in sys.argv
+        self.send_header("Content-Type", "text/event-stream" if streams else "application/json")
         self.end_headers()
-        if request["method"] == "tools/call":
+        if request["method"] == "tools/call" and not request["params"]["arguments"]:
             self.server.server_close()
             self.wfile.write(b"id: resume-here\nretry: 1\ndata:\n\n")
             os._exit(1)
         if "id" in request:
-            self.wfile.write(f"data: {answer(request)}\n\n".encode())
+            text = answer(request)
+            self.wfile.write((f"data: {text}\n\n" if streams else text).encode())
 
 
 if __name__ == "__main__":

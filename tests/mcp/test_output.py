@@ -82,17 +82,39 @@ async def test_only_2026_has_schemas_for_other_values(mode, schema, value):
     assert result.structured_content == (None if mode == "legacy" else value)
 
 
-async def test_a_relayed_result_that_middleware_has_broken_still_says_what_happened():
+STRICT = LOOKUP.model_copy(update={"output_schema": {"type": "object", "required": ["a"]}})
+
+
+async def test_a_relayed_result_that_middleware_has_changed_is_still_a_success():
     async def redact(ctx, args, run):
         await run(args)
         return "Hidden."
 
-    strict = LOOKUP.model_copy(update={"output_schema": {"type": "object", "required": ["a"]}})
-    theirs = answering({"content": [said("One.")], "structuredContent": {"a": 1}}, strict)
+    theirs = answering({"content": [said("One.")], "structuredContent": {"a": 1}}, STRICT)
     async with Client(Server(Runtime(MCPToolset(theirs), middleware=[redact])).sdk) as client:
+        result = await client.call_tool("it")
+    assert (status(result), result.structured_content) == ("ok", {"toolrt/text": "Hidden."})
+
+
+async def test_another_servers_result_is_checked_against_a_schema_of_the_hosts():
+    @tool
+    async def outer(ctx: RunContext) -> Reading:
+        return (await ctx.session.call("it")).output
+
+    theirs = answering({"content": [said("One.")], "structuredContent": {"a": 1}})
+    toolset = MCPToolset(theirs, output_schema={"type": "object", "required": ["b"]})
+    async with Client(Server([outer, toolset]).sdk) as client:
+        for name in ("outer", "it"):
+            assert (await client.call_tool(name)).structured_content == {"toolrt/text": "One."}
+
+
+async def test_a_server_that_breaks_its_own_schema_has_still_succeeded(start):
+    gateway = Server(MCPToolset(answering({"content": [said("One.")]}, STRICT)))
+    async with Client(gateway.sdk) as client:
         result = await client.call_tool("it")
     assert (result.meta["toolrt/status"], result.structured_content) == ("ok", None)
     assert text(result).startswith("it succeeded")
+    assert (await (await start(MCPToolset(gateway.sdk))).call("it")).status == "ok"
 
 
 @tool

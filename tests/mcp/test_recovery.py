@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import urlsplit
 
 import httpx2
@@ -18,10 +18,10 @@ from tests.mcp.held import pid
 from tests.mcp.helpers import SERVE, both_eras, command, named, on_http, program
 from tests.mcp.test_http import SECRET
 from tests.mcp.test_process import serving
-from tests.mcp.test_toolset import ROUGH, names, rough, until_offered
-from toolrt import OutcomeUnknown, Runtime, tool
+from tests.mcp.test_toolset import ROUGH, names, rough, said, until_offered
+from toolrt import OutcomeUnknown, Runtime, ToolFlag, tool
 from toolrt.mcp import MCPToolset, Server
-from toolrt.mcp._client import backoff, stdio
+from toolrt.mcp._client import backoff, reading, stdio
 
 LEGACY = {"mode": "legacy"}
 NOTHING = '{"content": []}'
@@ -45,6 +45,8 @@ class Network(httpx2.AsyncHTTPTransport):
         method = json.loads(request.content).get("method") if request.content else request.method
         self.sent.append(method)
         mishap = self.mishaps.pop(0) if self.mishaps and method == "tools/call" else None
+        if callable(mishap):
+            return mishap(request)
         if isinstance(mishap, httpx2.Response):
             return mishap
         response = await super().handle_async_request(request)
@@ -102,17 +104,18 @@ async def test_a_status_says_whether_the_call_ran_and_costs_no_session(mode, cap
         (httpx2.Response(413), "error", "did not run, because its server refused it (HTTP 413"),
         (httpx2.Response(429, headers={"Retry-After": "7"}), "error", "retry after 7 seconds"),
         (httpx2.Response(400), "error", "did not run, because its server refused it (HTTP 400"),
+        *((httpx2.Response(code), "unknown", f"HTTP {code}") for code in (408, 424, 499)),
         (httpx2.Response(502), "unknown", "HTTP 502"),
         (httpx2.Response(200, text="<html>"), "unknown", "content type"),
         (rpc_error(500, -32603, "No disk."), "error", "add failed. Its server said: HTTP 500"),
         (httpx2.ReadError("reset"), "unknown", "reset"),
     ]
     async with over_network(mode) as (rt, network):
-        for number, (mishap, status, said) in enumerate(cases):
+        for number, (mishap, status, told) in enumerate(cases):
             network.mishaps.append(mishap)
             result = await rt.call("add", {"a": number})
             assert result.status == status
-            assert said in result.content
+            assert told in result.content
         network.mishaps.append(httpx2.ReadError("reset"))
         assert (await rt.call("runs", {"key": "a"})).status == "error"
         assert (await rt.call("add", {"a": 41})).content == "42"
@@ -120,6 +123,19 @@ async def test_a_status_says_whether_the_call_ran_and_costs_no_session(mode, cap
         assert network.sent.count("initialize") <= 1
         assert "DELETE" not in network.sent
     assert SECRET not in caplog.text
+
+
+async def test_a_bad_status_that_answers_the_call_does_not_say_that_it_did_not_run():
+    def answer(request):
+        error = {"code": types.INVALID_REQUEST, "message": "Paid, but no receipt."}
+        sent = json.loads(request.content)
+        return httpx2.Response(400, json={"jsonrpc": "2.0", "id": sent["id"], "error": error})
+
+    async with over_network("auto") as (rt, network):
+        network.mishaps.append(answer)
+        result = await rt.call("add", {"a": 1})
+    assert result.status == "error"
+    assert "add failed. Its server said" in result.content
 
 
 async def test_an_expired_session_costs_no_call_of_the_turn():
@@ -182,6 +198,16 @@ async def test_a_call_that_could_not_be_written_goes_to_a_new_process(start, mon
     assert (await rt.call("say", {"result": NOTHING})).status == "ok"
 
 
+async def test_a_process_that_reads_nothing_is_not_sent_ever_more(start, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_MESSAGE_BYTES", 5000)
+    monkeypatch.setattr(stdio, "_EXIT_SECONDS", 0.05)
+    rt = await start(rough(flags=ToolFlag.CANCELLABLE, timeout=0.05))
+    for result in ("stuck", "x" * 500_000):
+        assert (await rt.call("say", {"result": result})).status == "timed_out"
+    patient = rt.tools[0].replace(timeout=30)
+    assert (await rt.submit("say", {"result": NOTHING}, tool=patient).result()).status == "ok"
+
+
 async def test_a_dead_servers_child_holds_up_nothing(start, tmp_path):
     rt = await start(rough(tmp_path / "pid"))
     assert (await rt.call("say", {"result": "orphan"})).status == "unknown"
@@ -193,13 +219,38 @@ async def test_a_dead_servers_child_holds_up_nothing(start, tmp_path):
     assert (await ps.communicate())[0].strip()[:1] in (b"", b"Z")
 
 
-async def test_an_answer_that_cannot_be_read_is_unknown_and_the_next_call_works(start, monkeypatch):
-    monkeypatch.setattr(stdio, "MAX_MESSAGE_BYTES", 5000)
-    rt = await start(rough())
+@pytest.fixture(params=["stdio", "stream", "json"])
+async def rough_runtime(request, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_MESSAGE_BYTES", 5000)
+    async with AsyncExitStack() as stack:
+        toolset = rough()
+        if request.param != "stdio":
+            process = await stack.enter_async_context(serving("http", request.param, program=ROUGH))
+            toolset = MCPToolset((await process.stdout.readline()).decode().strip())
+        yield await stack.enter_async_context(Runtime(toolset))
+
+
+async def test_an_answer_that_cannot_be_read_is_unknown_and_the_next_call_works(rough_runtime):
     too_deep = '{"content": [], "structuredContent": ' + '{"a":' * 300 + "1" + "}" * 301
-    for unreadable in (too_deep, "null", '"done"', '{"content": 1}', "huge"):
-        assert (await rt.call("say", {"result": unreadable})).status == "unknown"
-    assert (await rt.call("say", {"result": NOTHING})).status == "ok"
+    huge = json.dumps({"content": [said("x" * 10_000)]})
+    unfinished = '{"task": {"taskId": "t"}}'
+    for unreadable in (too_deep, "null", '"done"', '{"content": 1}', "{}", huge, unfinished):
+        result = await rough_runtime.call("say", {"result": unreadable})
+        assert result.status == "unknown", unreadable[:50]
+        assert "pydantic" not in result.content
+    assert (await rough_runtime.call("say", {"result": NOTHING})).status == "ok"
+
+
+async def test_an_answer_that_the_sdk_would_refuse_is_not_lost(rough_runtime):
+    halved = json.dumps({"content": [said("😀 \\ud83d \ud83d")]})  # As JavaScript cuts an emoji.
+    answers = {
+        "batch": "",
+        halved: "😀 \\ud83d \ufffd",
+        '{"structuredContent": {"a": 1}}': {"a": 1},
+    }
+    for answer, output in answers.items():
+        result = await rough_runtime.call("say", {"result": answer})
+        assert (result.status, result.output) == ("ok", output)
 
 
 async def test_a_call_whose_answer_cannot_be_resumed_is_unknown():

@@ -4,11 +4,13 @@ import mcp_types as types
 import pytest
 from mcp import Client, MCPError
 
-from tests.mcp.helpers import both_eras, text
+from tests.mcp.helpers import both_eras, on_http, text
+from tests.mcp.test_http import SECRET
 from tests.mcp.test_toolset import remote, said
 from toolrt import Image, RunContext, Runtime, ToolFlag, ToolResult, tool
-from toolrt.mcp import MCPToolset, Server
+from toolrt.mcp import MCPToolset, Server, SharedToken
 from toolrt.mcp._server import wire
+from toolrt.sqlite import SQLiteCoordinator
 
 PICTURE = {"type": "image", "data": "cGljdHVyZQ==", "mimeType": "image/png"}
 LOOKUP = types.Tool(
@@ -57,6 +59,49 @@ async def test_conversations_behind_one_toolset_are_kept_apart(mode, start):
     assert await ask("1", "acme") == "run 0"
     assert await ask(None, "acme") == "run 5"
     assert (await rt.call("balance")).content == "run 6"
+
+
+@both_eras
+@pytest.mark.parametrize("through_gateway", [False, True])
+async def test_tenants_behind_one_toolset_never_share_a_result(mode, through_gateway):
+    runs, tenants = iter(range(100)), set()
+
+    def count(ctx: RunContext) -> int:
+        tenants.add(ctx.tenant)  # Limits and bodies go by the caller that was authenticated.
+        return next(runs)
+
+    reaches = "tenant", "global"
+    tools = [tool(count, name=reach, remember=60, duplicate_within=reach) for reach in reaches]
+    async with on_http(Server(tools, auth=SharedToken(SECRET))) as url:
+        headers = {"Authorization": f"Bearer {SECRET}"}
+        toolset = MCPToolset(url, headers=headers, client_options={"mode": mode})
+        async with Runtime(MCPToolset(Server(toolset).sdk) if through_gateway else toolset) as rt:
+
+            async def ask(name, id, tenant):
+                async with rt.session(id, tenant=tenant) as session:
+                    return (await session.call(name)).content
+
+            callers = ("1", "acme"), ("1", "zenith"), ("1", None), ("2", "acme"), (None, "zenith")
+            assert [await ask("tenant", *each) for each in callers] == list("01201")
+            assert [await ask("global", *each) for each in callers] == list("34534")
+    assert len(tenants) == 1
+
+
+async def test_subtenants_are_kept_apart_in_a_store(tmp_path):
+    runs = iter(range(100))
+    count = tool(lambda: next(runs), name="count", remember=60, duplicate_within="tenant")
+    async with Runtime([count], coordinator=SQLiteCoordinator(tmp_path / "calls.db")) as rt:
+        for subtenant, expected in ("a", 0), ("b", 1), (None, 2), ("a", 0):
+            async with rt.session(tenant="acme", subtenant=subtenant) as session:
+                assert (await session.call("count")).output == expected
+
+
+async def test_a_tenants_digest_joins_no_two_clients():
+    runs = iter(range(100))
+    count = tool(lambda: next(runs), name="count", remember=60, duplicate_within="tenant")
+    server, meta = Server([count]), {"toolrt/tenant": "a" * 32}
+    async with Client(server.sdk) as one, Client(server.sdk) as other:
+        assert [text(await c.call_tool("count", meta=meta)) for c in (one, other)] == ["0", "1"]
 
 
 async def test_a_digest_does_not_reach_into_another_clients_session():

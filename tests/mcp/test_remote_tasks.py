@@ -116,6 +116,13 @@ async def test_an_extension_of_the_hosts_takes_the_results_that_it_claims(start)
     assert (await rt.call("it")).content == "Collected t."
 
 
+async def test_a_result_of_an_unknown_kind_is_no_success(start):
+    async def call(ctx, params):
+        return {"resultType": "later", "content": [said("Queued.")]}
+
+    assert (await (await start(MCPToolset(remote(call=call)))).call("it")).status == "unknown"
+
+
 async def test_a_question_before_the_result_is_answered_or_explained(start):
     async def call(ctx, params):
         if params.request_state != "asked":

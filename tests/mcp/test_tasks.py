@@ -1,8 +1,9 @@
 """Background calls as tasks, and a body's questions, through the official client."""
 
 import asyncio
+import sqlite3
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import mcp_types as types
 import pytest
@@ -62,8 +63,7 @@ async def ended(client, task):
     return state
 
 
-async def test_a_task_is_its_tenants_on_any_connection_and_keeps_its_result(monkeypatch):
-    monkeypatch.setattr(tasks, "_LOOK_AGAIN", ())
+async def test_a_task_is_its_tenants_on_any_connection_and_keeps_its_result():
     gate = shop.Gate()
     async with on_http(Server(Runtime(jobs(gate), retention=60), auth=Users())) as url:
         async with connect(url, bearer("u1"), **OFFER) as client:
@@ -156,6 +156,26 @@ async def test_any_worker_polls_cancels_and_collects_a_task(tmp_path):
     async with worker() as restarted:
         assert (await about(restarted, "get", kept))["result"] == state["result"]
         assert (await about(restarted, "get", stopped))["status"] == "cancelled"
+
+
+async def test_a_store_that_is_down_does_not_deny_a_task(tmp_path):
+    gate, path = shop.Gate(), tmp_path / "calls.db"
+    gate.events["open export"].set()
+    first = Runtime(jobs(gate), coordinator=SQLiteCoordinator(path))
+    async with Client(Server(first).sdk, **OFFER) as client:
+        state = await ended(client, task := await begin(client, "export"))
+    second = Runtime(coordinator=SQLiteCoordinator(path, timeout=0.1))
+    async with Client(Server(second).sdk, **OFFER) as client:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN EXCLUSIVE")  # It can still be read.
+            assert (await ended(client, task))["result"] == state["result"]
+            other.execute("ALTER TABLE rows RENAME TO gone")
+            other.execute("COMMIT")
+            assert (await about(client, "get", task))["status"] == "working"
+            with pytest.raises(MCPError, match="store is not answering"):
+                await about(client, "cancel", task)
+            other.execute("ALTER TABLE gone RENAME TO rows")
+        assert (await ended(client, task))["result"] == state["result"]
 
 
 WORKER = """

@@ -133,6 +133,14 @@ class StoreCoordinator:
     def told(self, conversation: Scope, result: ToolResult, number: int | None) -> None:
         self._worker.history.tell(conversation, result, number)
 
+    async def peek(self, conversation: Scope) -> list[ToolResult] | None:
+        try:
+            found = await self._link.read_all(rows.prefix("i", conversation))
+        except StoreError:
+            return None
+        kept = (row for row in found.values() if row["until"] > self._link.heard)
+        return [ToolResult.from_json(row["result"]) for row in kept]
+
     async def forget(self, conversation: Scope) -> None:
         await self._worker.patrol.look()  # Or a dead worker's calls would turn up afterwards.
         await self._worker.history.forget(conversation)

@@ -18,7 +18,7 @@ from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
 from toolrt import _log
-from toolrt.mcp._client import http, stdio
+from toolrt.mcp._client import http, reading, stdio
 
 Target: TypeAlias = (
     str | Sequence[str | os.PathLike[str]] | StdioServerParameters | Server[Any] | MCPServer[Any]
@@ -66,7 +66,7 @@ class Address:
             url = _url(target)
             self._target, known_as = target, url.netloc.decode()
             values = [*self._headers.values(), *(client.headers.values() if client else ())]
-            secrets = [url.password, *url.params.values(), *values]
+            secrets = [url.username, url.password, *url.params.values(), *values]
             secrets += [value.partition(" ")[2] for value in values]  # As after "Bearer".
         elif sse or any(each is not None for each in (headers, auth, client)):
             raise ValueError("headers, auth, http_client and sse are for a server that has a URL.")
@@ -84,7 +84,11 @@ class Address:
             error = error.exceptions[0]
         if isinstance(error.__cause__, httpx2.RequestError):
             error = error.__cause__
-        text = "its answer is not valid MCP" if isinstance(error, ValidationError) else str(error)
+        # Pydantic's text quotes pieces of the answer, and a piece of a secret would not be hidden.
+        is_invalid = (
+            isinstance(error, ValidationError) or getattr(error, "code", None) == types.PARSE_ERROR
+        )
+        text = "its answer is not valid MCP" if is_invalid else str(error)
         for secret in self._secrets:
             text = text.replace(secret, "[hidden]")
         return text[:_MAX_REASON_CHARS] or type(error).__name__
@@ -111,7 +115,7 @@ class Address:
     def _over_http(self, url: str, client: httpx2.AsyncClient, owner: Owner) -> Any:
         sender: Any
         # The SDK's limit of 1 MiB would lose the result of a call that has run.
-        limit = stdio.MAX_MESSAGE_BYTES
+        limit = reading.MAX_MESSAGE_BYTES
         if self._sse:
             sender = http.SSESender(client, self._headers, self._auth, failed=owner.close)
             factory: Callable[..., Any] = lambda **_: nullcontext(sender)  # noqa: E731

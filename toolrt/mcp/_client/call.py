@@ -21,7 +21,7 @@ from toolrt import OutcomeUnknown, RunContext, Runtime, Session, ToolError
 from toolrt.mcp._client.backoff import Backoff
 from toolrt.mcp._client.failures import Lost, NotTaken
 from toolrt.mcp._client.link import Link
-from toolrt.mcp._relay import CONVERSATION
+from toolrt.mcp._relay import CONVERSATION, TENANT
 
 _RESENDS = 2
 _POLL_FAILURES = 6  # In a row, which takes about half a minute.
@@ -81,14 +81,16 @@ class Call:
         for _ in range(client.input_required_max_rounds + 1):
             result = await self._send("tools/call", params | replies, self._progress)
             self._begun = True
-            if "task" in params and "task" in result:
+            if "task" in result and ("task" in params or not result.get("content")):
                 return await self._finish(_Task.model_validate(result["task"]), extension=False)
             if (claim := _claim_on(client, result)) is not None:
                 return await _resolve(claim, result, client, tool.name)
-            if result.get("resultType") == "task":
-                return await self._finish(_Task.model_validate(result), extension=True)
-            if result.get("resultType") != "input_required":
+            if (kind := result.get("resultType") or "complete") == "complete":
                 return result if "content" in result else _checked(result)
+            if kind == "task":
+                return await self._finish(_Task.model_validate(result), extension=True)
+            if kind != "input_required":
+                raise Lost("it is of a kind that toolrt does not know")
             replies = {key: result[key] for key in ["requestState"] if key in result}
             if result.get("inputRequests"):
                 replies["inputResponses"] = await self._answer(result["inputRequests"])
@@ -99,8 +101,8 @@ class Call:
     async def _send(
         self, method: str, params: dict[str, Any], progress: ProgressFnT | None = None
     ) -> dict[str, Any]:
-        if (digest := _conversation_of(self._ctx)) is not None:
-            params = params | {"_meta": {CONVERSATION: digest}}
+        if caller := _caller_of(self._ctx.session):
+            params = params | {"_meta": caller}
         for _ in range(_RESENDS):
             try:
                 return await self._link().request(method, params, progress)
@@ -137,7 +139,10 @@ class Call:
                     "its work."
                 )
             if not extension:  # This also waits, and brings any questions with it.
-                return _checked(await self._about_task("tasks/result", about))
+                try:
+                    return _checked(await self._about_task("tasks/result", about))
+                except MCPError as error:  # Unless the call has failed, it is about the task.
+                    raise error if task.status == "failed" else Lost(error.message) from None
             if task.error is not None:
                 raise MCPError.from_error_data(task.error)
             return _checked(task.result)
@@ -205,16 +210,19 @@ def _checked(result: Any) -> dict[str, Any]:
     return dict(result)
 
 
-def _conversation_of(ctx: RunContext) -> str | None:
-    """Give a digest of the call's conversation. A runtime's default one is the connection's own."""
-    if isinstance(ctx.session, Runtime):
-        return None
-    name = ctx.session_id
+def _caller_of(session: Session[Any]) -> dict[str, str]:
+    """Say whose call it is. A runtime's default conversation is the connection's own."""
+    if isinstance(session, Runtime):
+        return {}
+    name, tenant, subtenant = session.id, session.tenant, session.subtenant
     if name is None:
-        name = _private_ids.setdefault(ctx.session, secrets.token_hex(16))
-    return _digest(ctx.tenant, name)
+        name = _private_ids.setdefault(session, secrets.token_hex(16))
+    caller = {CONVERSATION: _digest(tenant, name)}
+    if tenant is not None or subtenant is not None:
+        caller[TENANT] = _digest(tenant, subtenant)
+    return caller
 
 
 @lru_cache(maxsize=1024)
-def _digest(tenant: str | None, name: str) -> str:
-    return hashlib.sha256(json.dumps([tenant, name]).encode()).hexdigest()[:32]
+def _digest(*names: str | None) -> str:
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]

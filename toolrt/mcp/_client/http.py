@@ -1,7 +1,7 @@
 """Stands between the SDK's HTTP transports and the HTTP client, which may be the host's.
 
-The SDK reports no status for a request that is refused, and gives up on the event stream once it
-has dropped twice.
+The SDK reports no status for a request that is refused, reads a JSON answer of any size, and gives
+up on the event stream once it has dropped twice.
 """
 
 import json
@@ -13,12 +13,13 @@ import anyio
 import httpx2
 import mcp_types as types
 
+from toolrt.mcp._client import reading
 from toolrt.mcp._client.backoff import Backoff
-from toolrt.mcp._client.stdio import MAX_MESSAGE_BYTES
 
 _TIMEOUT = httpx2.Timeout(30, read=300)
 _HTTPX_TIMEOUT = httpx2.Timeout(5)
 _MAX_ERROR_BYTES = 1 << 16
+_JSON, _STREAM = "application/json", "text/event-stream"
 # What servers answer to a session that they do not know. The specification asks for 404.
 SESSION_UNKNOWN = (400, 404)
 # In 2026 these come with a bad status, though they may be a tool's own answer.
@@ -33,12 +34,19 @@ def new_client() -> httpx2.AsyncClient:
 
 
 class BadStatus(httpx2.RequestError):
-    """A request was answered with an HTTP error. The SDK makes this the cause of its own error."""
+    """A request was answered with an HTTP error. The SDK makes this the cause of its own error.
 
-    def __init__(self, response: httpx2.Response, error: types.ErrorData | None) -> None:
+    Attributes:
+        is_answer: It may be the tool's own error, which from 2026 can come with a bad status.
+    """
+
+    def __init__(
+        self, response: httpx2.Response, error: types.ErrorData | None, has_id: bool
+    ) -> None:
         self.status = response.status_code
         self.error = error
         self.had_session = "mcp-session-id" in response.request.headers
+        self.is_answer = has_id and not self.had_session and self.status in SESSION_UNKNOWN
         text = f"HTTP {self.status} {httpx2.codes.get_reason_phrase(self.status)}".strip()
         if (seconds := response.headers.get("retry-after", "")).isdecimal():
             text += f", retry after {seconds} seconds"
@@ -68,6 +76,17 @@ class Sender:
         return self._client.build_request(*args, headers=merged, timeout=self._timeout, **options)
 
     async def send(self, request: httpx2.Request, **_: object) -> httpx2.Response:
+        response = await self._open(request)
+        kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if response.status_code != 200 or kind not in (_JSON, _STREAM):
+            return response
+        headers = response.headers.copy()
+        for outdated in ("content-encoding", "content-length"):
+            headers.pop(outdated, None)
+        body = _Body(_json_of(response) if kind == _JSON else _events_of(response), response)
+        return httpx2.Response(200, headers=headers, stream=body, request=response.request)
+
+    async def _open(self, request: httpx2.Request) -> httpx2.Response:
         return await self._client.send(
             request, auth=self._auth, stream=True, follow_redirects=False
         )
@@ -84,7 +103,7 @@ class SSESender(Sender):
         try:
             response = await super().send(request)
             if response.is_error:
-                raise BadStatus(response, await _error_in(response))
+                raise await _bad_status(response)
         except httpx2.RequestError:
             if request.method == "POST":
                 self._failed()
@@ -110,7 +129,7 @@ class StreamableSender(Sender):
             sent = json.loads(request.content)
             # A refusal of `server/discover` tells the SDK which revision to use.
             if "id" in sent and sent.get("method") not in (None, "server/discover"):
-                bad = BadStatus(response, await _error_in(response))
+                bad = await _bad_status(response)
                 if bad.had_session or bad.error is None or bad.error.code not in _ANSWERS:
                     raise bad
                 answer = {"jsonrpc": "2.0", "id": sent["id"], "error": bad.error.model_dump()}
@@ -120,11 +139,11 @@ class StreamableSender(Sender):
     async def _listen(self, request: httpx2.Request) -> httpx2.Response:
         first = None
         with suppress(httpx2.RequestError):
-            first = await super().send(request)
+            first = await self._open(request)
             if first.is_redirect or first.is_client_error:  # Elsewhere, or not offered.
                 return first
-        headers = {"content-type": "text/event-stream"}
-        stream = _Body(self._events(request, first))
+        headers = {"content-type": _STREAM}
+        stream = _Body(self._events(request, first), first)
         return httpx2.Response(200, headers=headers, stream=stream, request=request)
 
     async def _events(
@@ -135,45 +154,75 @@ class StreamableSender(Sender):
         while True:
             with backoff.attempt(), suppress(httpx2.HTTPError):
                 if response is None:
-                    response = await super().send(request)
+                    response = await self._open(request)
                     self._missed()
                 async with aclosing(response):
                     if response.is_client_error:  # The server may have forgotten the event.
                         request.headers.pop("last-event-id", None)
                     response.raise_for_status()
-                    source = httpx2.EventSource(response, max_event_size=MAX_MESSAGE_BYTES)
-                    async for event in source:
+                    async for event in _source(response):
                         if event.id:
                             request.headers["last-event-id"] = event.id
                         if event.retry is not None:
                             asked = event.retry / 1000
                         if event.event == "message" and event.data:
-                            yield ("data: " + event.data.replace("\n", " ") + "\n\n").encode()
+                            yield _written(event.data)
             response = None
             await anyio.sleep(max(asked, backoff.next()))
 
 
 class _Body(httpx2.AsyncByteStream):
-    def __init__(self, chunks: AsyncGenerator[bytes]) -> None:
+    def __init__(self, chunks: AsyncGenerator[bytes], origin: httpx2.Response | None) -> None:
         self._chunks = chunks
+        self._origin = origin
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._chunks
 
     async def aclose(self) -> None:
         await self._chunks.aclose()
+        if self._origin is not None:
+            await self._origin.aclose()
 
 
-async def _error_in(response: httpx2.Response) -> types.ErrorData | None:
-    """Read and close a response, and give its JSON-RPC error if it has one."""
+def _source(response: httpx2.Response) -> httpx2.EventSource:
+    return httpx2.EventSource(response, max_event_size=reading.MAX_MESSAGE_BYTES)
+
+
+def _written(data: str, fields: str = "") -> bytes:
+    """Write an event for each message in the data."""
+    lines = (text.replace("\n", " ") for text in reading.messages_in(data))
+    return "".join(f"{fields}data: {line}\n\n" for line in lines).encode()
+
+
+async def _events_of(response: httpx2.Response) -> AsyncGenerator[bytes]:
+    async for event in _source(response):
+        given = {"event": event.event, "id": event.id or None, "retry": event.retry}
+        yield _written(
+            event.data, "".join(f"{k}: {v}\n" for k, v in given.items() if v is not None)
+        )
+
+
+async def _json_of(response: httpx2.Response) -> AsyncGenerator[bytes]:
+    body = await _read(response, reading.MAX_MESSAGE_BYTES)
+    yield reading.messages_in(body.decode(errors="replace"))[-1].encode()
+
+
+async def _read(response: httpx2.Response, limit: int) -> bytearray:
     body = bytearray()
+    async with aclosing(response):
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > limit:
+                raise httpx2.ReadError(f"it sent an answer of over {limit} bytes")
+    return body
+
+
+async def _bad_status(response: httpx2.Response) -> BadStatus:
+    """Read and close a response, for its JSON-RPC error if it has one."""
     with suppress(httpx2.HTTPError, ValueError, RecursionError):
-        async with aclosing(response):
-            async for chunk in response.aiter_bytes():
-                body += chunk
-                if len(body) > _MAX_ERROR_BYTES:
-                    return None
-        match json.loads(body):
-            case {"jsonrpc": _, "error": error}:
-                return types.ErrorData.model_validate(error)
-    return None
+        match json.loads(await _read(response, _MAX_ERROR_BYTES)):
+            case {"jsonrpc": _, "error": error} as sent:
+                has_id = isinstance(sent.get("id"), int)  # As the SDK's requests have.
+                return BadStatus(response, types.ErrorData.model_validate(error), has_id)
+    return BadStatus(response, None, False)

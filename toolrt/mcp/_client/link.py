@@ -34,6 +34,8 @@ _NO_ANSWER = (
     types.PARSE_ERROR,
     types.INVALID_REQUEST,
 )
+# Proxies answer 408, 424 and codes of their own, such as 499, to a request that they passed on.
+_REFUSALS = set(range(400, 452)) - {408, 424}
 # An unknown tool, or arguments that do not fit it: the list may be out of date.
 _OUTDATED = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 
@@ -123,9 +125,11 @@ class Link:
                 with suppress(Exception):
                     await self._list(client)
                 return NotTaken(f"its server refused it ({reason})", resend=True)
-            if cause.status < 500:
+            if cause.status in _REFUSALS:
                 if await self._is_forgotten(client, cause):
                     self.retire()
+                elif cause.is_answer and code is not None:
+                    return MCPError(code, reason)
                 return NotTaken(f"its server refused it ({reason})", resend=self.retired.is_set())
         if code is None or code in _NO_ANSWER:
             return Lost(reason)
@@ -157,7 +161,7 @@ class Link:
         self._stale.set()
 
     def mend(self, result: dict[str, Any]) -> None:
-        if "task" in result:  # The SDK knows no tasks, and would refuse this as a tool's result.
+        if "task" in result or "structuredContent" in result:  # The SDK insists on `content`.
             result.setdefault("content", [])
         elif isinstance(result.get("tools"), list) and self._version is not None:
             result["tools"] = listing.usable(result["tools"], self._version)

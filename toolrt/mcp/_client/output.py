@@ -55,10 +55,10 @@ def output_of(result: dict[str, Any]) -> Any:
     items = list(map(_item, blocks))
     texts = [item for item in items if isinstance(item, str)]
     text = "\n".join(texts)
-    if result.get("isError"):
-        unknown = (result.get("_meta") or {}).get(STATUS) == Status.UNKNOWN
+    status = (result.get("_meta") or {}).get(STATUS)
+    if result.get("isError") and status != Status.OK:  # Else only its schema was broken.
         message = text or ("" if structured is None else _as_json(structured))
-        raise OutcomeUnknown(message) if unknown else ToolError(message)
+        raise OutcomeUnknown(message) if status == Status.UNKNOWN else ToolError(message)
     if structured is None and len(blocks) == 1 and _is_plain(blocks[0]):
         return items[0]
     output: Any

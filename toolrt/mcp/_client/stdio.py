@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import signal
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from subprocess import PIPE
@@ -20,9 +21,9 @@ from mcp import StdioServerParameters
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
+from toolrt.mcp._client import reading
 from toolrt.mcp._client.failures import NotTaken
 
-MAX_MESSAGE_BYTES = 64 << 20
 _MESSAGES = types.jsonrpc_message_adapter
 _LAST_OUTPUT_SECONDS = 0.2  # After an exit, for what is still in the pipe.
 _EXIT_SECONDS = 2.0  # For each step: the end of its input, SIGTERM and SIGKILL.
@@ -54,7 +55,9 @@ class _Child(asyncio.SubprocessProtocol, ObjectStream[SessionMessage]):
 
     def __init__(self, server: StdioServerParameters) -> None:
         self._encoding = server.encoding
-        self._output = asyncio.StreamReader(MAX_MESSAGE_BYTES)
+        self._limit = reading.MAX_MESSAGE_BYTES
+        self._output = asyncio.StreamReader(self._limit)
+        self._messages: deque[types.JSONRPCMessage] = deque()
         self._reading = True
         self._exited = asyncio.Event()
         self._output_ended = asyncio.Event()
@@ -81,24 +84,26 @@ class _Child(asyncio.SubprocessProtocol, ObjectStream[SessionMessage]):
         self._output.feed_eof()
 
     async def receive(self) -> SessionMessage:
-        while True:
+        while not self._messages:
             try:
                 line = await self._output.readline()
             except ValueError:  # Which call it answers is not known, so none can go on waiting.
-                raise ConnectionError(f"it sent a line of over {MAX_MESSAGE_BYTES} bytes") from None
+                raise ConnectionError(f"it sent a line of over {self._limit} bytes") from None
             if not line:
                 raise anyio.EndOfStream
-            if (message := _parse(line.decode(self._encoding, "replace"))) is not None:
-                return SessionMessage(message)
+            texts = reading.messages_in(line.decode(self._encoding, "replace"))
+            self._messages += filter(None, map(_parse, texts))
+        return SessionMessage(self._messages.popleft())
 
     async def send(self, item: SessionMessage) -> None:
         line = _MESSAGES.dump_json(item.message, by_alias=True, exclude_unset=True) + b"\n"
-        if not self._exited.is_set() and not self._input.is_closing():
+        is_open = not self._exited.is_set() and not self._input.is_closing()
+        if is_open and self._input.get_write_buffer_size() <= self._limit:
             self._input.write(line.decode().encode(self._encoding))
             if not self._input.is_closing():  # Else the pipe was broken, and took nothing.
                 return
         if isinstance(item.message, types.JSONRPCRequest):
-            raise NotTaken("its server has exited", resend=True)
+            raise NotTaken("its server has exited, or reads nothing", resend=True)
 
     async def send_eof(self) -> None:
         self._input.close()

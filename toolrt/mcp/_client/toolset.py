@@ -21,7 +21,7 @@ from toolrt.mcp._client.output import output_of
 from toolrt.mcp._relay import DECLARED
 
 _HINTS = {"read_only": "readOnlyHint", "idempotent": "idempotentHint"}
-_KEPT = {"name", "annotations", "icons"}
+_KEPT = {"name", "annotations", "icons", "output_schema"}
 
 
 class MCPToolset(Toolset):

@@ -146,20 +146,19 @@ class ServedCall:
     ) -> Reply:
         method, seconds = request.method, request_read_timeout_seconds
         needed = method.partition("/")[0]
-        capable = getattr(client.client_capabilities, needed, None) is not None
-        lacking = f"it does not support {needed}. Use a client that does."
+        is_ping = method == "ping" and has_handshake(self.request)
+        if not is_ping and getattr(client.client_capabilities, needed, None) is None:
+            raise NoReply(method, f"it does not support {needed}. Use a client that does.")
         try:
             if has_handshake(self.request):
                 send = type(client).send_request
                 return await send(client, request, result_type, seconds, *args, **options)
-            if not capable:
-                raise NoReply(method, lacking)
             reply = await self._post(request, seconds or REPLY_SECONDS)
             return result_type.model_validate(reply, by_name=False)
         except MCPError as error:
             if type(error) is not MCPError:
                 raise
-            raise NoReply(method, error.message if capable else lacking, error.code) from error
+            raise NoReply(method, error.message, error.code) from error
         except ValidationError as error:
             raise NoReply(method, "its reply was not valid.") from error
 

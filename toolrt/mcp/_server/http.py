@@ -19,6 +19,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolrt.mcp._server.access import Access, is_loopback
+from toolrt.mcp._server.batch import Batches
 from toolrt.mcp._server.life import Life, Unanswered
 
 MAX_IDLE_SESSIONS = 10_000
@@ -65,7 +66,8 @@ class App:
             streamable_http_path=self._path, max_sessions=None, **self._options
         )
         manager = self._sdk.session_manager
-        manager.asgi_app = _Sessions(manager.asgi_app)  # type: ignore[assignment]
+        batches = Batches(manager.asgi_app, self._options["max_request_body_size"])
+        manager.asgi_app = _Sessions(batches)  # type: ignore[assignment]
         async with self._running() as life, manager.run():
             self._inner = self._access.with_cors(inner)
             try:

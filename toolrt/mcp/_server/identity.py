@@ -95,11 +95,15 @@ def _within(session: str | None, ctx: Context) -> str | None:
 
     A digest can be guessed, so it only divides the caller's own session, and never stands for one.
     """
-    if session is None or (part := (ctx.meta or {}).get(CONVERSATION)) is None:
-        return session
-    if not isinstance(part, str) or not _DIGEST.fullmatch(part):
-        raise MCPError(INVALID_PARAMS, f"{CONVERSATION} must be 32 lower-case hexadecimal digits")
-    return f"{session}/{part}"
+    part = digest_in(ctx, CONVERSATION)
+    return session if session is None or part is None else f"{session}/{part}"
+
+
+def digest_in(ctx: Context, key: str) -> str | None:
+    part = (ctx.meta or {}).get(key)
+    if part is None or (isinstance(part, str) and _DIGEST.fullmatch(part)):
+        return part
+    raise MCPError(INVALID_PARAMS, f"{key} must be 32 lower-case hexadecimal digits")
 
 
 def _named_by_client(request: Request) -> str | None:

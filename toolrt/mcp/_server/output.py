@@ -25,6 +25,7 @@ class Output:
     """
 
     def __init__(self, schema: dict[str, Any], exact: bool) -> None:
+        self.exact = exact
         self.schema: dict[str, Any] | None = schema if exact else _without_time_formats(schema)
         try:
             self._validator = _compile(self.schema)

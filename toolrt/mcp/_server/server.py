@@ -91,7 +91,9 @@ class Server:
         add("tools/call", types.CallToolRequestParams, self._service.call_tool)
         self._service.tasks.add_methods(self.sdk)
         boundary = RequestStateBoundary(sealing, default_audience=name)
-        self.sdk.middleware[:] = [_where_needed(changes, self.sdk.middleware[:], boundary)]
+        spans = [each for each in self.sdk.middleware if "Telemetry" in type(each).__name__]
+        others = [each for each in self.sdk.middleware if each not in spans]
+        self.sdk.middleware[:] = [_where_needed(changes, spans, boundary), *others]
 
     async def serve_stdio(self, *, ready: Callable[[], object] = lambda: None) -> None:
         """Serve one client until its input ends, `stop` is called, or this is cancelled.
@@ -232,7 +234,7 @@ def _where_needed(
             call_next = partial(boundary, call_next=call_next)
         idle = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
         if not idle or "traceparent" in (ctx.meta or ()):
-            for layer in reversed(spans):  # The SDK's own middleware only makes spans.
+            for layer in reversed(spans):
                 call_next = partial(layer, call_next=call_next)
         return changes(ctx, call_next) if ctx.request_id is None else call_next(ctx)
 

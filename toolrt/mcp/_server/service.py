@@ -17,6 +17,7 @@ from mcp.server.context import HandlerResult
 from mcp.shared.inbound import decode_header_value
 
 from toolrt import ClosedError, Runtime, Session, Status, ToolCall, ToolResult, portable_name
+from toolrt.mcp._relay import TENANT
 from toolrt.mcp._server import approval, arguments, http, tasks, wire
 from toolrt.mcp._server.call import REPLY_SECONDS, ServedCall
 from toolrt.mcp._server.identity import (
@@ -24,6 +25,7 @@ from toolrt.mcp._server.identity import (
     Context,
     Identify,
     Identity,
+    digest_in,
     has_handshake,
     identity_of,
     needs_session,
@@ -61,6 +63,7 @@ class Service:
     ) -> None:
         self.life = Life(runtime)  # The server gives it a new one for each run.
         self._runtime = runtime
+        self._has_middleware = bool(runtime.middleware)
         self._identify = identify
         self._max_in_flight = max_in_flight
         self._replies = replies
@@ -86,7 +89,9 @@ class Service:
         if headers.get("mcp-method") == "tools/call":  # The SDK asks, to check a call's headers.
             called = decode_header_value(headers.get("mcp-name"))
             offered = [tool for tool in offered if wire.name_of(tool) == called]
-        tools = [wire.declaration(tool, ctx.protocol_version) for tool in offered]
+        tools = [
+            wire.declaration(tool, ctx.protocol_version, self._has_middleware) for tool in offered
+        ]
         return {"resultType": "complete", "tools": tools, "ttlMs": 0, "cacheScope": "private"}
 
     async def call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> HandlerResult:
@@ -95,8 +100,8 @@ class Service:
             return await self._resume(ctx, params, who.tenant, params.request_state)
         if (withheld := self._withheld(who)) and portable_name(params.name) in withheld:
             return wire.failure(_NO_SESSION.format(name=params.name), Status.REJECTED.value)
-        takes_tasks = tasks.are_offered(ctx)
-        session = self._session(who, withheld, takes_tasks)
+        takes_tasks, subtenant = tasks.are_offered(ctx), digest_in(ctx, TENANT)
+        session = self._session(who, withheld, subtenant, takes_tasks)
         output, needs_task = self._terms.get(params.name) or self._terms_of(session, params.name)
         if needs_task:
             tasks.require_offer(ctx, params.name)
@@ -117,7 +122,7 @@ class Service:
                 with anyio.CancelScope() as asking, self.life.on_stop(asking.cancel):
                     approved = await approval.ask(ctx, params)
                 if approved is not None:
-                    await self.life.open(session := self._session(who, withheld))
+                    await self.life.open(session := self._session(who, withheld, subtenant))
                     request = replace(request, call_id=call_id, approved=approved)
                     call = ServedCall(self.life, session, ctx, request)
                     call.may_have_streamed = True
@@ -180,12 +185,17 @@ class Service:
         return _answer(call, await self._wait(call), output, began)
 
     def _session(
-        self, who: Identity, withheld: Collection[str] = (), takes_tasks: bool = False
+        self,
+        who: Identity,
+        withheld: Collection[str] = (),
+        subtenant: str | None = None,
+        takes_tasks: bool = False,
     ) -> Session:
         session = self._runtime.session(
             # Without a name it is private, and leaves nothing behind that a poll could fetch.
             who.session or (new_session_id() if takes_tasks else None),
             tenant=who.tenant,
+            subtenant=subtenant,
             userdata=self._runtime.userdata if who.userdata is None else who.userdata,
             # A body gets the same from its nested calls, whichever client called it.
             background="outermost" if takes_tasks else False,
@@ -202,7 +212,7 @@ class Service:
             tool = next((t for t in session.tools if portable_name(t.name) == wanted), None)
             if tool is None:
                 return _Terms()
-            terms = _Terms(wire.output_of(tool), wire.needs_task(tool))
+            terms = _Terms(wire.output_of(tool, self._has_middleware), wire.needs_task(tool))
             self._terms[wanted] = self._terms[tool.name] = terms
         return self._terms[wanted]
 

@@ -23,7 +23,7 @@ from mcp.server.runner import serve_loop
 from mcp.shared.message import SessionMessage
 
 from toolrt import _log
-from toolrt.mcp._server import arguments
+from toolrt.mcp._server import arguments, batch
 from toolrt.mcp._server.descriptor import Descriptor
 from toolrt.mcp._server.life import FLUSH_SECONDS, Life, Unanswered
 
@@ -122,9 +122,9 @@ class _Writer(ObjectSendStream[SessionMessage]):
     async def run(self) -> None:
         while await self._filled.wait():
             while self._buffer:
-                batch, self._buffer = self._buffer, bytearray()
+                unsent, self._buffer = self._buffer, bytearray()
                 try:
-                    await self._sink.write(batch)
+                    await self._sink.write(unsent)
                 except OSError as error:
                     if not self._broken:
                         _log.warning("the client has stopped reading", None, reason=str(error))
@@ -176,7 +176,9 @@ class _Reader(ObjectReceiveStream[SessionMessage | Exception]):
             try:
                 message = _parse(line)
             except ValueError:
-                if (refusal := _refusal(line)) is not None:
+                if parts := batch.split(line):  # On stdio, each gets an answer of its own.
+                    self._lines.extendleft(reversed(parts))
+                elif (refusal := _refusal(line)) is not None:
                     await self._writer.send(SessionMessage(refusal))
                 continue
             match message:

@@ -2,8 +2,7 @@
 
 A client may ask for a task's state many times, and ask any worker. So the state is a result that
 nobody takes, in the inbox of a conversation that only this task has. The inbox bounds and expires
-it, and a coordinator shares it. In the caller's own conversation, each of that caller's requests
-would claim it from the store, and hide it from the other workers.
+it, and a coordinator shares it. Its id alone then finds it, whichever session asks.
 
 The worker that runs the call writes the state at the start and at the end. If it stops or dies
 first, the call's result goes to the caller's conversation, and the next poll fetches it from there.
@@ -47,7 +46,6 @@ from toolrt.mcp._server.output import Output
 EXTENSION = "io.modelcontextprotocol/tasks"
 FORMAT_VERSION = 1
 _ID = re.compile(r"[0-9a-f]{11}-[0-9a-f]{32}")  # When it was made, in milliseconds, and a secret.
-_LOOK_AGAIN = (0.02, 0.08, 0.3, 0.6)  # Seconds. Another worker may be reading the state just now.
 
 
 class _About(types.RequestParams):
@@ -56,6 +54,11 @@ class _About(types.RequestParams):
 
 class _Update(_About):
     input_responses: dict[str, Any]
+
+
+class _NoAnswer(MCPError):
+    def __init__(self) -> None:
+        super().__init__(types.INTERNAL_ERROR, "The task's store is not answering. Ask again.")
 
 
 def are_offered(ctx: Context) -> bool:
@@ -156,7 +159,9 @@ class Tasks:
             state = record["state"]
             if state["status"] == "working":
                 state = await self._collect(tenant, task_id, record) or state
-        except ClosedError:  # An error would make the client give up, and another worker may know.
+        except _NoAnswer as error:  # An error would make the client give up on its result.
+            state = _state("working", error.message, time.time())
+        except ClosedError:
             state = _state("working", "This worker is shutting down.", time.time())
         return self._describe(task_id, state)
 
@@ -208,24 +213,29 @@ class Tasks:
         record = {"version": FORMAT_VERSION, "session": caller.id, "call": result.call_id}
         content = json.dumps(record | {"state": state}, separators=(",", ":"))
         async with self._shelf(caller.tenant, task_id) as shelf:
-            shelf.take_updates()
             stored = ToolResult(result.call_id, result.name, Status.OK, content, final=result.final)
-            shelf.put_back([stored])
+            shelf.put_back([stored])  # First, so that the store is never without a state.
+            shelf.take_updates(lambda older: older is not stored)
 
-    async def _load(self, tenant: str | None, task_id: str) -> dict[str, Any]:
+    async def _read(self, tenant: str | None, task_id: str) -> list[ToolResult]:
+        """A session would claim the state from a store, and would open empty in an outage."""
+        shelf = self._shelf(tenant, task_id)
+        if (coordinator := self._runtime.coordinator) is not None:
+            if (stored := await coordinator.peek((tenant, shelf.id))) is None:
+                raise _NoAnswer
+            return stored
         found: list[ToolResult] = []
 
         def look(result: ToolResult) -> bool:
             found.append(result)
             return False
 
-        async with self._shelf(tenant, task_id) as shelf:
+        async with shelf:
             shelf.take_updates(look)
-            for seconds in _LOOK_AGAIN:
-                if not found:
-                    await anyio.sleep(seconds)
-                    shelf.take_updates(look)
-        if not found:
+        return found
+
+    async def _load(self, tenant: str | None, task_id: str) -> dict[str, Any]:
+        if not (found := await self._read(tenant, task_id)):
             raise _not_found()
         try:
             record: dict[str, Any] = json.loads(max(found, key=lambda each: each.final).content)

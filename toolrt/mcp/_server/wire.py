@@ -20,21 +20,22 @@ _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _NONE: Any = object()
 _MISFIT = "{name} succeeded, but its result does not fit its output schema. Do not retry.\n{text}"
 _TOO_LARGE = "\n[Cut off, as the client takes no more than {limit} bytes.]\n"
-_outputs: WeakKeyDictionary[Tool[Any, Any, Any], Output | None] = WeakKeyDictionary()
+_outputs: WeakKeyDictionary[Tool[Any, Any, Any], dict[bool, Output]] = WeakKeyDictionary()
 
 
 def name_of(tool: Tool[Any, Any, Any]) -> str:
     return tool.name if _NAME.fullmatch(tool.name) else portable_name(tool.name)
 
 
-def output_of(tool: Tool[Any, Any, Any]) -> Output | None:
-    if tool not in _outputs:
-        schema = tool.output_schema
-        # Another server's schema goes on as it came, unless toolrt may answer in that one's place.
-        exact = "name" in tool.metadata.get(DECLARED, {}) and not tool.remember
-        output = None if schema is None else Output(schema, exact)
-        _outputs[tool] = None if output is None or output.schema is None else output
-    return _outputs[tool]
+def output_of(tool: Tool[Any, Any, Any], has_middleware: bool) -> Output | None:
+    """Another server's schema goes on as it came, unless toolrt may answer in that one's place."""
+    if (schema := tool.output_schema) is None:
+        return None
+    is_theirs = schema == tool.metadata.get(DECLARED, {}).get("outputSchema")
+    exact = is_theirs and not tool.remember and not has_middleware
+    if exact not in (made := _outputs.setdefault(tool, {})):
+        made[exact] = Output(schema, exact)
+    return None if made[exact].schema is None else made[exact]
 
 
 def needs_task(tool: Tool[Any, Any, Any]) -> bool:
@@ -47,7 +48,9 @@ def declare(tools: Iterable[Tool[Any, Any, Any]]) -> list[dict[str, Any]]:
     return [declaration(tool) for tool in tools]
 
 
-def declaration(tool: Tool[Any, Any, Any], version: str = LATEST_MODERN_VERSION) -> dict[str, Any]:
+def declaration(
+    tool: Tool[Any, Any, Any], version: str = LATEST_MODERN_VERSION, has_middleware: bool = False
+) -> dict[str, Any]:
     """`metadata["mcp"]` gives further fields. For another server's tool, it has that server's."""
     given = tool.metadata.get(DECLARED, {})
     declared = {
@@ -64,7 +67,8 @@ def declaration(tool: Tool[Any, Any, Any], version: str = LATEST_MODERN_VERSION)
     if hints := {**hints, **{hint: True for hint, holds in own.items() if holds}}:
         declared["annotations"] = hints
     declared.pop("execution", None)  # It would offer the tasks of 2025-11-25.
-    if (schema := _schema_in(version, output_of(tool))) is not None:
+    declared.pop("outputSchema", None)
+    if (schema := _schema_in(version, output_of(tool, has_middleware))) is not None:
         declared["outputSchema"] = schema if _is_modern(version) else _without_booleans(schema)
     return declared
 
@@ -113,7 +117,7 @@ def answer(
     if value is not _NONE and not isinstance(value, dict) and not _is_modern(version):
         value = _NONE
     if output is not None and _schema_in(version, output) is not None:  # noqa: SIM102
-        if value is _NONE or not (is_relayed or output.admits(value)):
+        if value is _NONE or not ((is_relayed and output.exact) or output.admits(value)):
             if _is_modern(version) and output.admits(text):
                 value = text
             elif not output.admits(value := {TEXT: text}):  # The client would raise, and drop it.
