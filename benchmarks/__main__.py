@@ -1,4 +1,7 @@
-"""Measure toolrt beside its peers. Tables go to stdout, and progress to stderr."""
+"""Measure toolrt beside its peers. Tables go to stdout, and progress to stderr.
+
+A whole run takes about twelve minutes. For a part of it, name sections: --only dispatch crashes
+"""
 
 import argparse
 import asyncio
@@ -54,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     effort(
         "--quick",
         const="quick",
-        help="smaller sizes and fewer rounds, in about a minute and a half",
+        help="smaller sizes and fewer rounds, for a rough look",
     )
     effort("--smoke", const="smoke", help="tiny sizes, only to see that every case works")
     what = parser.add_mutually_exclusive_group().add_argument

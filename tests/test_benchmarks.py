@@ -17,7 +17,7 @@ from benchmarks.harness import Bench, WrongResultError, percentile
 from benchmarks.openloop import Setup, offer
 from benchmarks.peers import FLOOR, PEERS, TOOLRT, Driver, has, peers_of
 from benchmarks.results import Baseline, Peer, Point, Row, Run, Section
-from benchmarks.sections import TITLES, crashes
+from benchmarks.sections import TITLES, crashes, load
 from benchmarks.sweep import Sweep
 from benchmarks.work import ANSWER, Work
 from toolrt import Runtime, tool
@@ -99,6 +99,12 @@ def test_a_target_is_set_on_the_fastest_peer_of_its_kind():
     peers = peers_of(times, scheduled=40, inline=2)
     assert [(peer.value, peer.target) for peer in peers if peer.target] == [(200, 40), (10, 2)]
     assert len(peers) == len(PEERS)
+
+
+def test_the_highest_rate_has_targets_on_livekit_and_the_fastest_inline_peer():
+    highest = dict(zip(map(Setup, PEERS), [1, 2, 3, 40, 60, 50], strict=True))
+    peers, _ = load._beside(Bench(), "allow", highest)
+    assert [(peer.value, peer.target) for peer in peers if peer.target] == [(3, 25), (60, 1.5)]
 
 
 @pytest.mark.parametrize(
