@@ -354,7 +354,6 @@ class Call:
                 self.parent_id = maker.id
         self.rules: Rules | None = None
         self.middleware = middleware  # Its own, inside the runtime's.
-        self.signals: Signals | None = None
 
         # Written by the scheduler.
         self.state = NEW
@@ -363,6 +362,7 @@ class Call:
 
         # Written by the engine: the caller's listener, until there is progress to report.
         self.on_progress: Callable[[Any], object] | None = None
+        self.signals: Signals | None = None  # The exceptions that the caller expects.
 
         # Written by the runner.
         self.task: asyncio.Task[None] | None = None
