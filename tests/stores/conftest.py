@@ -33,7 +33,9 @@ def pytest_generate_tests(metafunc):
             kinds = [kind for kind in kinds if kind in named.split(",")]
         elif not os.environ.get("TOOLRT_FULL"):
             kinds = [kind for kind in kinds if kind != "cluster"] or kinds  # It is slow to start.
-            if not (marker and marker.kwargs.get("always")):
+            if marker and "by_default" in marker.kwargs:
+                kinds = [marker.kwargs["by_default"]]
+            elif not (marker and marker.kwargs.get("always")):
                 kinds = [kinds[zlib.crc32(metafunc.function.__name__.encode()) % len(kinds)]]
         metafunc.parametrize("kind", kinds)
 

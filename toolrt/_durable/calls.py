@@ -189,6 +189,8 @@ class Call(Job):
             return True
         if (original := _original(calls)) is None:
             return False
+        if calls[original]["worker"] == draft.worker and self.claim.record.parent is not None:
+            return False  # The engine would have joined the two, but for a deadlock.
         calls[self.name] = {"worker": draft.worker, "follows": original}
         draft.save(self._key)
         self._worker.link.journal.add(self, self._key)
