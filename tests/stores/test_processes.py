@@ -288,7 +288,7 @@ async def test_random_kills_repeat_nothing_and_lose_nothing(start, hire, log, pl
         while is_killing:
             key = f"k{next(numbers)}"
             tools[key] = rng.choice(["pay", "pay_or_reject", "pay_by_key"])
-            arguments, call_id = {"key": key, "seconds": rng.choice([0, 0.002, 0.02])}, f"{key}-0"
+            arguments, call_id = {"key": key, "seconds": rng.choice([0, 0.03, 0.1])}, f"{key}-0"
             while key not in answers:
                 order = "request", session_id, tools[key], arguments, call_id
                 results = await rng.choice(workers).order(*order) or []
@@ -298,15 +298,15 @@ async def test_random_kills_repeat_nothing_and_lose_nothing(start, hire, log, pl
                 if results and results[-1][1] in ("ok", "unknown"):
                     answers[key] = results[-1][1]
                     continue
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.1)
                 if rng.random() < 0.5:
                     call_id = f"{key}-{next(numbers)}"
 
     # Two clients share each conversation. Most of them are waiting for some lease at any time.
-    sessions = [str(number // 2) for number in range(min(40, 2 * KILLS))]
+    sessions = [str(number // 2) for number in range(24)]
     clients = asyncio.gather(*map(client, sessions))
     for _ in range(KILLS):
-        await asyncio.sleep(rng.uniform(0.02, 0.25))
+        await asyncio.sleep(rng.uniform(0.02, 0.15))
         place_in_pool = rng.randrange(4)
         await workers[place_in_pool].kill()
         (workers[place_in_pool],) = await hire(1, **settings)

@@ -6,7 +6,9 @@ the events, whatever toolrt believes.
 """
 
 import asyncio
+import gc
 import json
+import logging
 import os
 import signal
 import socket
@@ -19,14 +21,17 @@ STEPS = ["record", "body", "effect", "result", "reply", "receipt"]
 
 
 class Worker:
-    def __init__(self, settings, writer):
+    def __init__(self):
+        self.tools = self._tools()  # Once, before any fork.
+
+    def set_up(self, settings, writer):
         self.log = os.open(settings["log"], os.O_WRONLY | os.O_APPEND)
         self.writer = writer
         self.trap = settings.get("trap", (None, None))  # A step, and a signal to take there.
         self.commits = 0
         self.talking = asyncio.Lock()  # A process that is paused inside SQLite would block it.
 
-    def tools(self):
+    def _tools(self):
         async def body(key: str, ctx: RunContext, seconds: float = 0, commit: bool = False):
             place = f"{ctx.name} {key}"
             self.note("start", place, ctx.call_id, ctx.fence)
@@ -129,13 +134,13 @@ class Worker:
         self.say(number, replies)
 
 
-async def work(connection):
+async def work(worker, connection):
     reader, writer = await asyncio.open_connection(sock=connection, limit=1 << 24)
     settings = json.loads(await reader.readline())
-    worker = Worker(settings, writer)
+    worker.set_up(settings, writer)
     place = Place(settings["kind"], settings["address"], prefix=settings["prefix"])
     coordinator = place.coordinator(lease=settings["lease"], timeout=settings["timeout"])
-    async with Runtime(worker.tools(), coordinator=coordinator) as rt, asyncio.TaskGroup() as group:
+    async with Runtime(worker.tools, coordinator=coordinator) as rt, asyncio.TaskGroup() as group:
         intercept(rt, worker.around_commit)
         worker.say(0, os.getpid())
         async for line in reader:
@@ -147,9 +152,12 @@ async def work(connection):
 if __name__ == "__main__":
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.socket(fileno=int(sys.argv[1]))
+    worker = Worker()
+    logging.getLogger("toolrt").setLevel(logging.ERROR)
+    gc.freeze()
     while True:
         connection, _ = listener.accept()
         if not os.fork():
             listener.close()
-            asyncio.run(work(connection))
+            asyncio.run(work(worker, connection))
         connection.close()
