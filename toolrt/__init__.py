@@ -13,6 +13,7 @@ from toolrt._errors import (
     ClosedError,
     NotCancellableError,
     OutcomeUnknown,
+    StoreError,
     ToolError,
 )
 from toolrt._events import CallFinished, CallProgress, CallStarted, Event
@@ -58,6 +59,7 @@ __all__ = [
     "Session",
     "Sourced",
     "Status",
+    "StoreError",
     "Tool",
     "ToolCall",
     "ToolError",

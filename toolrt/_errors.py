@@ -36,3 +36,7 @@ class ClosedError(RuntimeError):
 
 class CancelUnknownError(RuntimeError):
     """No worker acknowledged a cancel, so the call may or may not have stopped."""
+
+
+class StoreError(RuntimeError):
+    """A coordinator's store did not answer, or is not one that this toolrt can use."""

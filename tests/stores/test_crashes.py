@@ -163,17 +163,20 @@ async def test_an_idempotent_repeat_inherits_the_key_and_settles_it(dying, call_
 
 @pytest.mark.parametrize("call_id", ["c", "new"])
 @pytest.mark.parametrize(("idempotent", "status"), [(False, "unknown"), (True, "ok")])
+@pytest.mark.parametrize("options", [{"on_duplicate": "queue"}, {"remember": 60}])
 async def test_a_repeat_that_was_waiting_meets_the_same_rules(
-    start, crash, entries, call_id, idempotent, status
+    start, crash, entries, call_id, idempotent, status, options
 ):
-    victim, survivor = (Probe(on_duplicate="queue", idempotent=idempotent) for _ in "ab")
+    victim, survivor = (Probe(idempotent=idempotent, **options) for _ in "ab")
     a, b = await start(victim.tool), await start(survivor.tool)
     survivor.finish(1, 2)
     a.submit(JOB)
     await victim.started(1)
-    repeat, other = b.submit("job", {"n": 1}, call_id=call_id), b.submit("job", {"n": 2})
-    await entries("calls", 3)
+    repeat = b.submit("job", {"n": 1}, call_id=call_id)
+    await entries("calls", 2)
+    other = b.submit("job", {"n": 2})
     await crash(a)
+    assert 1 not in survivor.starts
     await b.unknown_calls()
     assert await statuses(repeat, other) == [status, "ok"]
     victim.finish(1)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.probe import CANCELLABLE, Probe, statuses
 from tests.stores.places import cut_off, intercept, link_of
-from toolrt import CancelUnknownError, control_tools, tool
+from toolrt import CancelUnknownError, StoreError, control_tools, tool
 from toolrt._durable.calls import Call
 from toolrt._durable.store import Batch
 
@@ -48,7 +48,7 @@ async def test_it_fails_closed_and_recovers(start, place, entries, fault, caplog
     with pytest.raises(CancelUnknownError):
         await rt.cancel("elsewhere")
     assert "not known" in (await rt.call("cancel_call", {"call_id": "elsewhere"})).content
-    with pytest.raises(RuntimeError, match="did not answer"):
+    with pytest.raises(StoreError, match="did not answer"):
         await rt.unknown_calls()
     assert caplog.text.count("the store failed") == 1
 

@@ -287,7 +287,7 @@ async def test_random_kills_repeat_nothing_and_lose_nothing(start, hire, log, pl
     async def client(session_id):
         while is_killing:
             key = f"k{next(numbers)}"
-            tools[key] = rng.choice(["pay", "pay_or_reject", "pay_by_key"])
+            tools[key] = rng.choice(["pay", "pay_or_allow", "pay_or_reject", "pay_by_key"])
             arguments, call_id = {"key": key, "seconds": rng.choice([0, 0.03, 0.1])}, f"{key}-0"
             while key not in answers:
                 order = "request", session_id, tools[key], arguments, call_id

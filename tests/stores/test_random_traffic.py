@@ -69,7 +69,7 @@ async def test_no_overlap_and_nothing_lost_or_left(start, place, entries, caplog
         return tool(body, name=name, on_duplicate=policy, remember=remember, **options)
 
     tools = [
-        make(policy, within, rng.choice([0, CANCELLABLE, CANCELLABLE]), rng.choice([0, 0, 600]))
+        make(policy, within, rng.choice([0, CANCELLABLE, CANCELLABLE]), rng.choice([0, 600]))
         for policy in ("allow", "reject", "replace", "confirm", "queue")
         for within in ("session", "global")
     ]

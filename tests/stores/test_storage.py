@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 from tests.probe import CANCELLABLE, Probe, statuses
 from tests.stores import released
 from tests.stores.places import intercept, link_of
-from toolrt import File, Runtime, ToolCall, tool
+from toolrt import File, Runtime, StoreError, ToolCall, tool
 from toolrt._durable import link, rows
 from toolrt._durable.store import PAGE, PAGE_BYTES, SWEEP, Batch
 from toolrt.postgres import PostgresCoordinator
@@ -40,7 +40,7 @@ async def record_batches(rt):
 
 
 async def refusal(coordinator):
-    with pytest.raises(RuntimeError) as caught:
+    with pytest.raises(StoreError) as caught:
         async with Runtime([once], coordinator=coordinator):
             pass
     return str(caught.value)

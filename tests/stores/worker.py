@@ -64,6 +64,7 @@ class Worker:
             keyed("firm", "reject", ToolFlag.NONE),
             keyed("once", "queue", remember=600),
             keyed("pay", "queue", ToolFlag.NONE, pay, remember=3600),
+            keyed("pay_or_allow", "allow", ToolFlag.NONE, pay, remember=3600),
             keyed("pay_or_reject", "reject", ToolFlag.NONE, pay, remember=3600),
             keyed("pay_by_key", "queue", ToolFlag.NONE, pay, remember=3600, idempotent=True),
         ]

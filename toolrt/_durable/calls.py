@@ -11,7 +11,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from toolrt import CancelUnknownError, NotCancellableError, Status, ToolResult
@@ -74,8 +74,10 @@ class Call(Job):
         self._equal = rows.key_row(record.equal) if is_compared else ""
         if claim.key is not None:
             self._seat = self._equal if claim.key == record.equal else rows.key_row(claim.key)
-        else:  # It excludes nobody, but an equal call has to find out if its worker is dead.
+        else:  # An equal call has to find out if its worker is dead.
             self._seat = "" if record.read_only else self._equal
+        is_promised = record.policy == "allow" and record.remember > 0 and not record.read_only
+        self._is_waited_for = is_promised or record.policy == "queue"
         self._opening = worker.openings.get(claim.session)
         self._idempotency_key = record.idempotency_key
         self._line: OrderedDict[Call, None] | None = None
@@ -157,7 +159,7 @@ class Call(Job):
         key = self._idempotency_key if ahead and policy == "replace" else self._look_back(draft)
         if key is None:
             return
-        has_turn = self._line is None or self._has_turn(draft, seats)
+        has_turn = self._has_turn(draft, seats)
         verdict, holder = decide(policy, ahead, claim.record.confirmed)
         if has_turn and holder is not None:
             is_own = holder.seat["call"].startswith(rows.prefix("c", claim.record.conversation))
@@ -167,7 +169,7 @@ class Call(Job):
         if draft.is_full and entry is None:
             draft.then(self._answer, claim.refuse, Verdict.OVERLOADED)
             return
-        may_run = has_turn and verdict is Verdict.RUN and not self._is_overtaken()
+        may_run = has_turn and verdict is Verdict.RUN and not self._must_wait(draft, seats)
         started = draft.now if may_run and claim.ready else None
         if entry is None or "follows" in entry or "started" in entry or started is not None:
             self._enter(draft, key, started)
@@ -231,26 +233,33 @@ class Call(Job):
 
     def _has_turn(self, draft: Draft, seats: dict[str, Document]) -> bool:
         """Whether it has a seat or may take one. A worker's calls do so in their order."""
-        assert self._line is not None
-        earlier = list(islice(self._line, SEATS))
-        if self not in earlier:
-            return False
-        del earlier[earlier.index(self) :]
-        if seats or earlier or self.claim.record.policy == "replace":
-            draft.read(self._seat, watch=True)
+        earlier = []
+        if self._line is not None:
+            earlier = list(islice(self._line, SEATS))
+            if self not in earlier:
+                return False
+            del earlier[earlier.index(self) :]
+            if seats or earlier or self.claim.record.policy == "replace":
+                draft.read(self._seat, watch=True)
         if self.name in seats:
             return True
         # If it held a seat while it waited for a call here, two workers could wait for each other.
-        if self.claim.record.policy == "queue" and self.claim.in_line:
+        if self._is_waited_for and self.claim.in_line:
             return False
         return not earlier or all(call.name in seats for call in earlier)
 
-    def _is_overtaken(self) -> bool:
-        """In a burst of `replace` calls, those before the last never start."""
-        claim, line = self.claim, self._line
-        if line is None or claim.record.policy != "replace" or not claim.cancellable:
-            return False
-        return next(reversed(line)) is not self
+    def _must_wait(self, draft: Draft, seats: dict[str, Document]) -> bool:
+        """Whether it has to, although its policy lets it run."""
+        record, line = self.claim.record, self._line
+        if record.policy == "replace":  # In a burst, those before the last never start.
+            return bool(line and self.claim.cancellable and next(reversed(line)) is not self)
+        if record.policy == "allow" and self._is_waited_for and not self._is_admitted:
+            # An equal call's worker may be dead already, and this its retry.
+            earlier = takewhile(lambda name: name != self.name, seats)
+            if any(seats[name]["worker"] != draft.worker for name in earlier):
+                draft.read(self._seat, watch=True)
+                return True
+        return False
 
     def _enter(self, draft: Draft, idempotency_key: str, started: float | None) -> None:
         record = rows.dump_record(self.claim.record, self._equal, idempotency_key)
@@ -284,7 +293,7 @@ class Call(Job):
         self._is_admitted = self._is_admitted or is_admitted
         if started is not None:
             self._started, self._idempotency_key = started, key
-            if self.claim.record.policy == "queue":
+            if self.claim.record.policy != "replace":
                 self._worker.link.unwatch(self, self._seat)
             self.claim.begin(key)
         if is_admitted:

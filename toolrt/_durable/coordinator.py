@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from toolrt import NotCancellableError, ToolResult, _log
+from toolrt import NotCancellableError, StoreError, ToolResult, _log
 from toolrt._durable import rows
 from toolrt._durable.calls import Call, Cancel, Opening, Worker, doubt
 from toolrt._durable.draft import Draft
 from toolrt._durable.history import History, unresolved
 from toolrt._durable.link import Link
 from toolrt._durable.patrol import EVERY_INBOX, Patrol, Sweeper
-from toolrt._durable.store import Store, StoreError
+from toolrt._durable.store import Store
 from toolrt.coordination import Claim, Host, Scope, UnknownCall
 
 RECENT = 0.02  # Seconds for which one look at the leases serves the sessions that open.

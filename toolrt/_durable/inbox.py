@@ -12,13 +12,13 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial
 
-from toolrt import ToolResult, _log
+from toolrt import StoreError, ToolResult, _log
 from toolrt._durable import rows
 from toolrt._durable.draft import Draft, Job
 from toolrt._durable.history import History
 from toolrt._durable.link import Link
 from toolrt._durable.rows import Document
-from toolrt._durable.store import PAGE, PAGE_BYTES, StoreError, UnfitError
+from toolrt._durable.store import PAGE, PAGE_BYTES, UnfitError
 from toolrt.coordination import Host, Scope
 
 

@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from toolrt import Status, _log
+from toolrt import Status, StoreError, _log
 from toolrt._durable import rows
 from toolrt._durable.draft import Draft, Job
 from toolrt._durable.history import History
 from toolrt._durable.inbox import Inbox
 from toolrt._durable.link import RENEW_AT, STALLS_TO_TIMEOUT, Link
 from toolrt._durable.rows import Document
-from toolrt._durable.store import StoreError, UnfitError
+from toolrt._durable.store import UnfitError
 from toolrt.coordination import Host
 
 EVERY_INBOX = "*"  # A wake-up: a dead worker may have held any conversation's results.

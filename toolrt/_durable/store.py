@@ -5,16 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from toolrt import StoreError
+
 FORMAT = 1  # Of each store's tables or keys. A row has a version of its own.
 PAGE = 256  # Rows that one scan gives at most.
 PAGE_BYTES = 4 << 20  # It ends sooner, with the row whose value reaches this total.
 SWEEP = 1000  # Rows that one sweep removes.
 FENCES = 1024  # Numbers that one batch may use.
 QUIET = 30.0  # Seconds of silence after which a listener checks its connection.
-
-
-class StoreError(RuntimeError):
-    """The coordinator's store cannot be used: it is out of reach, or is not fit for toolrt."""
 
 
 class UnfitError(StoreError):

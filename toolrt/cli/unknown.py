@@ -6,9 +6,8 @@ import json
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-from toolrt import Runtime, UnknownCall, _log
+from toolrt import Runtime, StoreError, UnknownCall, _log
 from toolrt._durable.coordinator import StoreCoordinator, forbid_creating
-from toolrt._durable.store import StoreError
 from toolrt.cli.target import coordinator_at, load
 from toolrt.cli.terminal import Failure, note, reserved_stdout, show, starting, unlogged
 
