@@ -57,6 +57,8 @@ class Seam:
         if self.started:
             self.started = False
             await self.coordinator.aclose()
+            for claim in self.claims.values():  # Abandoned bodies, whose end no store will hear of.
+                claim.changed = claim.deliver
 
     def claim(self, call: Call) -> None:
         claim = self.claims[call] = CallClaim(call, self)

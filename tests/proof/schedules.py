@@ -1,6 +1,6 @@
 """Random schedules over every policy, flag and control feature together.
 
-    python -m tests.proof.schedules --count 1000000 --jobs 2 --seed 0
+    python -m tests.proof.schedules --count 1000000 --jobs 2 --seed 0 [--crashes]
 
 The steps come from the writer behind `scenarios`, fed by `random`, which is far cheaper than
 Hypothesis. Schedule N depends on N alone, so `--seed N --count 1` repeats it.
@@ -8,6 +8,7 @@ Hypothesis. Schedule N depends on N alone, so `--seed N --count 1` repeats it.
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import random
@@ -17,11 +18,13 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import anyio
 
 from toolrt import (
     Cancelled,
+    CancelUnknownError,
     ClosedError,
     NotCancellableError,
     OutcomeUnknown,
@@ -31,11 +34,15 @@ from toolrt import (
     ToolOptions,
     tool,
 )
+from toolrt._call import Call
 from toolrt.testing import Scenario
+from toolrt.testing._records import NEVER
 from toolrt.testing._simulate import Host
 from toolrt.testing._writer import Writer
 
 GRACE = 5
+LEASE = 40
+PATIENCE = 600
 NAMES = ("a", "b", "c")
 
 
@@ -111,7 +118,7 @@ async def use_session(word, args, ctx):
             session.interrupt()
         elif word == "close":
             await session.aclose()
-    except (ClosedError, NotCancellableError):
+    except (ClosedError, NotCancellableError, CancelUnknownError):
         pass
 
 
@@ -305,9 +312,26 @@ def draw_tool(pick, name, resources):
     )
 
 
-def draw_arguments(pick):
+def draw_arguments(pick, lean):
     words = [sometimes(pick, 12, *RARE_WORDS) or pick(WORDS) for _ in range(pick((1, 2, 2, 3, 0)))]
-    return {"key": pick((0, 0, 1, 2)), "does": " ".join(words)}
+    return {"key": pick((0, 0, 1, 2)), "does": " ".join(lean * pick((0, 1)) + words)}
+
+
+def leftovers(engine):
+    """Name the places in which an engine still has calls."""
+    scheduler = engine.scheduler
+    parts = engine, engine.runner, engine.history, scheduler, scheduler._slots, scheduler._resources
+    parts += scheduler._keys, scheduler.turns, scheduler._resources.lines
+    kept = {
+        "scheduler": scheduler.size,
+        "calls": engine.calls(),
+        "slots": scheduler._slots._holders,
+    }
+    for part in parts:
+        for name, value in vars(part).items():
+            if value and type(value) in (dict, set) and type(next(iter(value))) is Call:
+                kept[name] = True
+    return [name for name, value in kept.items() if value]
 
 
 @dataclass
@@ -318,9 +342,10 @@ class Schedule:
     options: dict
     listeners: list
     task_factory: object = None
+    workers: int = 0
 
     @classmethod
-    def draw(cls, pick):
+    def draw(cls, pick, crashes=False):
         resources = sometimes(pick, 3, RESOURCES[:4], RESOURCES[:4], RESOURCES)
         tools = [draw_tool(pick, name, resources) for name in NAMES[: pick((1, 1, 2, 2, 3))]]
         sessions = {
@@ -344,16 +369,38 @@ class Schedule:
             max_threads=sometimes(pick, 4, 1, 2),
             middleware=sometimes(pick, 4, [passing], [dawdling], [retrying], [retrying, dawdling]),
         )
-        listeners = sometimes(pick, 4, *LISTENERS) or []
-        writer = Writer(
-            pick, lambda *_: draw_arguments(pick), tools, list(sessions), forced_closes=True
+        # Some things need several options at once, and would else be rare.
+        theme = pick((None,) * 7 + ("crowd", "detach", "nest"))
+        if theme == "crowd":
+            tools = [each.replace(on_duplicate="allow", reads=(), writes=()) for each in tools]
+            sessions = {f"s{n}": {"tenant": pick((None, f"t{n}", "t1"))} for n in (1, 2, 3)}
+            options["max_concurrency"] = pick((1, 1, 2))
+        elif theme == "detach":
+            sessions = {label: own | {"detach": True} for label, own in sessions.items()}
+        lean = {"crowd": ["sleep"], "detach": ["update", "long"], "nest": ["tick", "nest"]}.get(
+            theme, []
         )
-        steps = [writer.step() for _ in range(pick(range(3, 17)))]
-        return cls(tools, sessions, steps, options, listeners, pick(FACTORIES))
+        # One that comes back in would do so from whichever worker it heard.
+        listeners = sometimes(pick, 4, *LISTENERS[: 2 if crashes else 3]) or []
+        writer = Writer(
+            pick, lambda *_: draw_arguments(pick, lean), tools, list(sessions), True, crashes
+        )
+        steps, length = [], pick(range(3, 13))
+        while len(steps) < length:
+            steps += writer.story() if sometimes(pick, 8, True) else [writer.step()]
+        workers = pick((1, 2, 2, 3)) if crashes else 0
+        if workers > 1 and pick((False, True)):  # One conversation, behind a load balancer.
+            labels = [*sessions, "s4"]
+            sessions = dict.fromkeys(labels, sessions["s1"] | {"id": "s1"})
+            steps = [
+                replace(s, session=pick(labels)) if hasattr(s, "session") else s for s in steps
+            ]
+        return cls(tools, sessions, steps, options, listeners, pick(FACTORIES), workers)
 
     @classmethod
-    def numbered(cls, seed):
-        return cls.draw(random.Random(seed).choice)
+    def numbered(cls, seed, crashes=False):
+        chance = random.Random(seed).random
+        return cls.draw(lambda options: options[int(chance() * len(options))], crashes)
 
     def check(self):
         faults = []
@@ -361,10 +408,10 @@ class Schedule:
             label: options | {"userdata": World(faults, "b" if label == "s2" else "")}
             for label, options in self.sessions.items()
         }
-        scenario = Scenario(self.tools, self.steps, sessions=sessions)
+        scenario = Scenario(self.tools, self.steps, sessions=sessions, workers=self.workers)
         options = self.options | {"cancel_grace": GRACE}
         listeners = [lambda event, hear=hear: hear(host, event) for hear in self.listeners]
-        host = Host(scenario, listeners, 3600, options)
+        host = Host(scenario, listeners, PATIENCE, LEASE, options)
         logging.disable()  # Formatting the bodies' crashes would be most of the work.
         try:
             trace = host.run(self.task_factory)
@@ -374,11 +421,9 @@ class Schedule:
         # Every script ends, so whatever lingers is a deadlock.
         faults += [f"{call} is deadlocked" for call in trace._log.lingering]
         faults += [f"{r.call_id} leaks a secret" for r in trace.results() if "secret" in r.content]
-        engine = host._runtime._engine
-        scheduler = engine.scheduler
-        kept = engine.calls(), scheduler._keys.places, scheduler.turns.places, engine.runner.timers
-        if engine.scheduler.size or any(kept):
-            faults.append(f"The closed runtime still holds {kept}")
+        for worker, runtime in host.runtimes.items():
+            if worker.died is NEVER and (kept := leftovers(runtime._engine)):
+                faults.append(f"The closed runtime still holds calls in {kept}")
         assert not faults, "\n".join([*faults, "", trace.timeline])
         return trace
 
@@ -412,12 +457,12 @@ class Schedule:
         return "\n".join([*lines, f"{type(failure).__name__}: {failure}"])
 
 
-def run(seeds):
+def run(seeds, crashes=False):
     """Check some schedules. Gives the count of each status, and the complaints by seed."""
     statuses, failed = Counter(), {}
     for seed in seeds:
         try:
-            trace = Schedule.numbered(seed).check()
+            trace = Schedule.numbered(seed, crashes).check()
         except Exception as error:
             failed[seed] = str(error)
         else:
@@ -425,11 +470,17 @@ def run(seeds):
     return statuses, failed
 
 
-def explain(seed, complaint):
-    schedule = Schedule.numbered(seed)
+def explain(seed, complaint, crashes=False):
+    schedule = Schedule.numbered(seed, crashes)
     if schedule.failure() is None:
         return f"Schedule {seed} failed, but not when it ran again\n{complaint}"
     return f"Schedule {seed}\n{schedule.shrunk().report()}"
+
+
+def collect_less():
+    """Each schedule leaves cycles, and looking for them is else a tenth of the work."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def main(argv=None):
@@ -437,20 +488,22 @@ def main(argv=None):
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, default=0, help="the number of the first schedule")
+    parser.add_argument("--crashes", action="store_true", help="use workers, and kill them")
     parser.add_argument("--show", type=int, default=3, help="how many failures to explain")
     args = parser.parse_args(argv)
     seeds = range(args.seed, args.seed + args.count)
     statuses, failed, began = Counter(), {}, time.perf_counter()
+    check = partial(run, crashes=args.crashes)
     batches = [seeds[i : i + 500] for i in range(0, len(seeds), 500)]
-    with ProcessPoolExecutor(args.jobs) as pool:
-        for counts, failures in (pool.map if args.jobs > 1 else map)(run, batches):
+    with ProcessPoolExecutor(args.jobs, initializer=collect_less) as pool:
+        for counts, failures in (pool.map if args.jobs > 1 else map)(check, batches):
             statuses += counts
             failed |= failures
             for seed in failures:  # At once, as a long run may be cut short.
                 print(f"Schedule {seed} failed", file=sys.stderr)
     seconds = time.perf_counter() - began
     for seed in list(failed)[: args.show]:
-        print(explain(seed, failed[seed]), end="\n\n")
+        print(explain(seed, failed[seed], args.crashes), end="\n\n")
     print(f"{args.count:,} schedules, {statuses.total():,} calls, {seconds:.0f} s")
     print(", ".join(f"{status} {count:,}" for status, count in statuses.most_common()))
     print(f"{len(failed):,} failed", *list(failed)[:50])

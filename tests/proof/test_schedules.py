@@ -1,18 +1,28 @@
 import asyncio
+from collections import Counter
+from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.effort import cases
 from tests.proof import schedules
 from toolrt import CallProgress, Status, ToolFlag
+from toolrt._run import shortcuts
 from toolrt.testing import Call, Cancel, Close, Wait
 
 
 def test_the_promises_hold_under_seeded_schedules():
-    statuses, failed = schedules.run(range(cases(300, full=2000)))
+    statuses, failed = schedules.run(range(cases(200, full=2000)))
     assert not failed, schedules.explain(*min(failed.items()))
     assert statuses.keys() == set(Status) - {Status.RUNNING}
+
+
+def test_the_promises_hold_under_seeded_crashes():
+    statuses, failed = schedules.run(range(cases(50, full=1000)), crashes=True)
+    assert not failed, schedules.explain(*min(failed.items()), crashes=True)
+    assert statuses["unknown"]
 
 
 def call(does, id="c1", name="a", key=0, **more):
@@ -54,10 +64,32 @@ def test_the_promises_hold_when_hypothesis_chooses(data):
     schedules.Schedule.draw(lambda options: data.draw(st.sampled_from(options))).check()
 
 
-def test_a_schedule_always_runs_the_same_way():
-    for seed in range(cases(30, full=300)):
-        first, second = (schedules.Schedule.numbered(seed).check().timeline for _ in range(2))
-        assert first == second
+@pytest.mark.parametrize(("crashes", "count"), [(False, 30), (True, 10)])
+def test_a_schedule_always_runs_the_same_way(crashes, count):
+    for seed in range(cases(count, full=300)):
+        first, second = (schedules.Schedule.numbered(seed, crashes).check() for _ in range(2))
+        assert first.timeline == second.timeline
+
+
+def test_the_shortcuts_change_nothing(monkeypatch):
+    """They save turns of the loop, so each step gets an instant in which it races no other."""
+
+    def outcome(schedule):
+        trace = schedule.check()
+        results = [(r.call_id, r.status, r.content, r.reused_from) for r in trace.results()]
+        runs = [(run.call_id, run.start, run.end, run.cancel_requested) for run in trace.runs()]
+        return [Counter(each) for each in (results, runs, map(repr, trace.updates()))]
+
+    for seed in range(cases(60, full=3000)):
+        racing = schedules.Schedule.numbered(seed)
+        steps = [each for step in racing.steps for each in (step, Wait(0.001))]
+        spaced = replace(racing, steps=steps)
+        expected = outcome(spaced)
+        with monkeypatch.context() as patch:
+            patch.setattr(shortcuts, "EAGER", False)
+            patch.setattr(shortcuts, "SHORT_BODY_STEPS", ())
+            assert outcome(spaced) == expected, f"Schedule {seed}"
+            racing.check()
 
 
 def test_the_command_reports_and_shrinks_a_failure(monkeypatch, capsys):

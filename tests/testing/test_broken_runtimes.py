@@ -3,13 +3,18 @@
 import asyncio
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from tests.proof.schedules import Schedule, World
 from toolrt import Runtime, Session, ToolFlag
 from toolrt._call import Conversation
+from toolrt._durable import calls as stored_calls
+from toolrt._durable import history as stored_history
+from toolrt._durable import inbox as stored_inbox
+from toolrt._durable.coordinator import StoreCoordinator
+from toolrt._durable.link import Link
+from toolrt._durable.patrol import Patrol
 from toolrt._engine import Engine
 from toolrt._events import CallFinished, Events
 from toolrt._inbox import Inbox
@@ -21,17 +26,18 @@ from toolrt._schedule.resources import Resources
 from toolrt._schedule.scheduler import Scheduler
 from toolrt._schedule.slots import Slots
 from toolrt._schedule.unknown import UnknownCalls
+from toolrt._seam import Seam
 from toolrt._tasks import wait_out
 
 BREAKS = []
 
 
-def caught_as(promise, text, *, by=0):
+def caught_as(promise, text, *, crashes=False, by=0):
     """`by` is the seed to try first, for a break that few schedules show."""
 
     def register(sabotage):
         complaint = rf"Promise {promise}: .*(?:{text})"
-        BREAKS.append(pytest.param(sabotage, complaint, by, id=sabotage.__name__))
+        BREAKS.append(pytest.param(sabotage, complaint, by, crashes, id=sabotage.__name__))
 
     return register
 
@@ -66,7 +72,7 @@ def alter_sessions(patch, **changes):
     around(patch, Runtime, "session", lambda open, self, **options: open(self, **options | changes))
 
 
-@caught_as(1, "raised ToolError", by=43)
+@caught_as(1, "raised ToolError", by=5)
 def lets_an_exception_through(patch):
     async def call(original, self, request):
         result = await original(self, request)
@@ -85,12 +91,12 @@ def shuffles_a_turn(patch):
     around(patch, Session, "call_all", call_all)
 
 
-@caught_as(1, "is a redelivery")
+@caught_as(1, "is a redelivery", by=1)
 def runs_a_redelivery(patch):
     patch.setattr(Conversation, "original", lambda *args: None)
 
 
-@caught_as(1, "repeats no call", by=36)
+@caught_as(1, "repeats no call", by=20)
 def takes_any_reused_id_for_a_redelivery(patch):
     patch.setattr("toolrt._call.identity", lambda text: "")
 
@@ -107,7 +113,7 @@ def retries_by_itself(patch):
     patch.setattr("toolrt.testing._simulate.Runtime", build)
 
 
-@caught_as(1, "received already")
+@caught_as(1, "received already", by=2)
 def repeats_updates(patch):
     around(patch, Session, "take_updates", lambda take, self: take(self) * 2)
 
@@ -121,12 +127,12 @@ def announces_no_end(patch):
     around(patch, Events, "emit", emit)
 
 
-@caught_as(1, "had no reply until", by=19)
+@caught_as(1, "had no reply until", by=39)
 def keeps_a_caller_past_the_timeout(patch):
     patch.setattr(Engine, "overdue", lambda self, call: None)
 
 
-@caught_as(2, "cancelled, but its body returned", by=56)
+@caught_as(2, "cancelled, but its body returned", by=72)
 def calls_a_finished_body_cancelled(patch):
     def returned(original, self, call, output):
         return self.stopped(call, started=True) if call.stop else original(self, call, output)
@@ -134,24 +140,24 @@ def calls_a_finished_body_cancelled(patch):
     around(patch, Outcomes, "returned", returned)
 
 
-@caught_as(2, "ok, but its body raised", by=3)
+@caught_as(2, "ok, but its body raised", by=4)
 def calls_a_crash_ok(patch):
     patch.setattr(Outcomes, "raised", lambda self, call, error: self.returned(call, None))
 
 
-@caught_as(2, "never started, and it did", by=2)
+@caught_as(2, "never started, and it did", by=3)
 def denies_that_a_body_started(patch):
     around(
         patch, Outcomes, "stopped", lambda stopped, self, call, started: stopped(self, call, False)
     )
 
 
-@caught_as(2, "Nobody received")
+@caught_as(2, "Nobody received", by=2)
 def drops_missed_results(patch):
     patch.setattr(Session, "take_updates", lambda self: [])
 
 
-@caught_as(2, "ahead of its reply")
+@caught_as(2, "ahead of its reply", by=3)
 def reverses_updates(patch):
     around(patch, Session, "take_updates", lambda take, self: take(self)[::-1])
 
@@ -165,37 +171,37 @@ def claims_every_cancel(patch):
     around(patch, Session, "cancel", cancel)
 
 
-@caught_as(2, "may have taken effect", by=2)
+@caught_as(2, "may have taken effect", by=8)
 def calls_a_forced_close_a_cancel(patch):
     patch.setattr(Outcomes, "cut_short", lambda self, call: self.lost(call, False, False, False))
 
 
-@caught_as(2, "error, but its body raised OutcomeUnknown", by=12)
+@caught_as(2, "error, but its body raised OutcomeUnknown", by=8)
 def calls_an_unknown_outcome_an_error(patch):
     misread(patch, read_only=True)
 
 
-@caught_as(2, "the truth did not follow", by=934)
+@caught_as(2, "the truth did not follow", by=66)
 def hides_how_an_abandoned_call_ended(patch):
     patch.setattr(Engine, "_correct", lambda *args: None)
 
 
-@caught_as(3, "nothing had the right")
+@caught_as(3, "nothing had the right", by=2)
 def cancels_any_tool(patch):
     misread(patch, flags=ToolFlag.CANCELLABLE)
 
 
-@caught_as(3, "nothing had the right", by=18)
+@caught_as(3, "nothing had the right", by=133)
 def ignores_commit(patch):
     patch.setattr(Scheduler, "commit", lambda self, call: call.stop is None)
 
 
-@caught_as(3, "nothing had the right", by=753)
+@caught_as(3, "nothing had the right", by=61)
 def interrupts_the_background(patch):
     around(patch, Session, "interrupt", lambda interrupt, self, background: interrupt(self, True))
 
 
-@caught_as(3, "was cancelled, but nothing", by=85)
+@caught_as(3, "was cancelled, but nothing", by=314)
 def cancels_a_task_behind_its_own_back(patch):
     def cancel(original, self, calls, force=False):
         for call in (unstoppable := original(self, calls, force)):
@@ -205,17 +211,17 @@ def cancels_a_task_behind_its_own_back(patch):
     around(patch, Engine, "cancel", cancel)
 
 
-@caught_as(3, "ignored an interrupt", by=3)
+@caught_as(3, "ignored an interrupt", by=19)
 def ignores_interrupts(patch):
     patch.setattr(Session, "interrupt", lambda self, background: None)
 
 
-@caught_as(3, "ignored its timeout", by=8)
+@caught_as(3, "ignored its timeout", by=3)
 def ignores_timeouts(patch):
     misread(patch, timeout=None)
 
 
-@caught_as(3, "during its cleanup", by=20)
+@caught_as(3, "during its cleanup", by=18)
 def cancels_the_cleanup_too(patch):
     def stop(original, self, call):
         original(self, call)
@@ -226,22 +232,22 @@ def cancels_the_cleanup_too(patch):
     around(patch, Runner, "stop", stop)
 
 
-@caught_as(4, "'reject'.*admitted beside", by=18)
+@caught_as(4, "'reject'.*admitted beside", by=8)
 def ignores_reject(patch):
     misread(patch, policy("reject"), on_duplicate="allow")
 
 
-@caught_as(4, "'queue'.*started before", by=2)
+@caught_as(4, "'queue'.*started before", by=40)
 def ignores_queue(patch):
     misread(patch, policy("queue"), on_duplicate="allow")
 
 
-@caught_as(4, "ignored the newer", by=11)
+@caught_as(4, "ignored the newer", by=1)
 def queues_in_place_of_replacing(patch):
     misread(patch, policy("replace"), on_duplicate="queue")
 
 
-@caught_as(4, "'replace'.*started before", by=40)
+@caught_as(4, "'replace'.*started before")
 def starts_a_replacement_during_the_cleanup(patch):
     def line_up(original, self, call, rules, is_queued):
         return original(self, call, rules, is_queued and call.tool.on_duplicate != "replace")
@@ -249,7 +255,7 @@ def starts_a_replacement_during_the_cleanup(patch):
     around(patch, Scheduler, "_line_up", line_up)
 
 
-@caught_as(4, "'confirm'.*admitted beside", by=33)
+@caught_as(4, "'confirm'.*admitted beside", by=23)
 def takes_false_for_a_confirmation(patch):
     def admit(original, self, call, *rest):
         if call.rules is not None:
@@ -259,12 +265,12 @@ def takes_false_for_a_confirmation(patch):
     around(patch, Scheduler, "admit", admit)
 
 
-@caught_as(4, "Under")
+@caught_as(4, "Under", by=6)
 def compares_arguments_whatever_the_key(patch):
     misread(patch, duplicate_key="args")
 
 
-@caught_as(4, "was remembered", by=1)
+@caught_as(4, "was remembered")
 def forgets(patch):
     misread(patch, remember=0)
 
@@ -274,12 +280,12 @@ def forgets_when_short_of_room(patch):
     around(patch, Memory, "store", lambda store, *args: store(*args[:-1], True))
 
 
-@caught_as(4, "same resource", by=29)
+@caught_as(4, "same resource", by=110)
 def lets_a_reader_beside_a_writer(patch):
     misread(patch, reads=())
 
 
-@caught_as(4, "same resource", by=126)
+@caught_as(4, "same resource", by=6)
 def frees_a_resource_at_the_reply(patch):
     def update(original, self, call, value):
         self.scheduler._count_down(self.scheduler._resources.leave(call))
@@ -293,17 +299,17 @@ def ignores_sequential(patch):
     misread(patch, sequential=False)
 
 
-@caught_as(5, "incomplete", by=12)
+@caught_as(5, "incomplete", by=225)
 def runs_incomplete_calls(patch):
     alter_requests(patch, incomplete=False)
 
 
-@caught_as(5, "approved|denied", by=6)
+@caught_as(5, "approved|denied", by=17)
 def approves_by_itself(patch):
     alter_requests(patch, approved=True)
 
 
-@caught_as(5, "not one whole object", by=46)
+@caught_as(5, "not one whole object", by=29)
 def completes_cut_off_json(patch):
     def call(original, self, request):
         if isinstance(text := request.arguments, str) and text.count("{") > text.count("}"):
@@ -318,17 +324,17 @@ def does_not_validate(patch):
     misread(patch, parameters={"type": "object"})
 
 
-@caught_as(6, "no duplicate within its reach", by=20)
+@caught_as(6, "no duplicate within its reach", by=10)
 def sees_duplicates_in_other_sessions(patch):
     misread(patch, duplicate_within="global")
 
 
-@caught_as(6, "kept waiting")
+@caught_as(6, "kept waiting", by=4)
 def blocks_without_cause(patch):
     misread(patch, runtime={"max_concurrency": 1})
 
 
-@caught_as(6, "kept waiting", by=37)
+@caught_as(6, "kept waiting", by=19)
 def makes_readers_wait_for_each_other(patch):
     def join(original, self, call, uses):
         return original(self, call, tuple((name, key, True) for name, key, _ in uses))
@@ -336,28 +342,28 @@ def makes_readers_wait_for_each_other(patch):
     around(patch, Resources, "join", join)
 
 
-@caught_as(6, "is rejected, but no duplicate", by=253)
+@caught_as(6, "is rejected, but no duplicate", by=37)
 def shares_no_resource_with_a_nested_call(patch):
     patch.setattr(Resources, "_owners", lambda *args: [None])
     around(patch, Lines, "join", lambda join, *args, **more: join(*args[:5], **more))
 
 
-@caught_as(1, "never ends", by=1)
+@caught_as(1, "never ends", by=146)
 def lets_a_nested_call_deadlock(patch):
     patch.setattr(Scheduler, "waits_for", lambda *args: False)
 
 
-@caught_as(6, "two turns", by=1158)
+@caught_as(6, "two turns", by=346)
 def serves_the_oldest_call_whoever_sent_it(patch):
-    def whose_turn(self):
+    def next_in_turn(self):
         queues = [queue for each in self._queues.values() for queue in each.values()]
-        able = [(min(q.calls.values()), q.party) for q in queues if self._has_room(q.limits)]
-        return min(able)[1] if able else None
+        able = [queue for queue in queues if self._has_room(queue.limits)]
+        return min(able, key=lambda queue: queue.first_ticket(), default=None)
 
-    patch.setattr(Slots, "_whose_turn", whose_turn)
+    patch.setattr(Slots, "_next_in_turn", next_in_turn)
 
 
-@caught_as(6, "went ahead", by=31)
+@caught_as(6, "went ahead", by=9)
 def serves_a_tenants_newest_call(patch):
     def acquire(original, self, call, limits):
         if not (granted := original(self, call, limits)):
@@ -367,22 +373,22 @@ def serves_a_tenants_newest_call(patch):
     around(patch, Slots, "acquire", acquire)
 
 
-@caught_as(6, "stale", by=119)
+@caught_as(6, "stale", by=70)
 def reuses_a_result_for_other_arguments(patch):
     around(patch, Outcomes, "reused", lambda reused, *args: reused(*args[:-1], None))
 
 
-@caught_as(6, "repeats no call whose outcome", by=67)
+@caught_as(6, "repeats no call whose outcome", by=85)
 def refuses_a_repeat_after_the_model_was_told(patch):
     patch.setattr(UnknownCalls, "tell", lambda *args: None)
 
 
-@caught_as(6, "is shown|another conversation", by=188)
+@caught_as(6, "is shown|another conversation", by=21)
 def shares_private_conversations(patch):
     patch.setattr("toolrt._runtime.unique_name", lambda number: "")
 
 
-@caught_as(6, "stale", by=29)
+@caught_as(6, "stale", by=30)
 def remembers_for_ever(patch):
     misread(patch, lambda tool: tool.remember, remember=10_000)
 
@@ -397,10 +403,11 @@ def has_only_one_conversation(patch):
     alter_sessions(patch, id="s1", tenant=None)
 
 
-@caught_as(6, "names .* from another conversation", by=23)
+@caught_as(6, "names .* from another conversation", by=41)
 def names_a_foreign_call(patch):
     def refusal(self, call, refusal, full):
-        return self.outcomes.refused(call, refusal.verdict, refusal.other and refusal.other.id)
+        verdict, other = refusal
+        return self.outcomes.refused(call, verdict, other and other.id)
 
     patch.setattr(Engine, "_refusal", refusal)
 
@@ -410,47 +417,47 @@ def is_overloaded_early(patch):
     alter_sessions(patch, max_in_flight=1)
 
 
-@caught_as(7, "tool's max_concurrency", by=1)
+@caught_as(7, "tool's max_concurrency", by=3)
 def ignores_a_tools_limit(patch):
     misread(patch, max_concurrency=None)
 
 
-@caught_as(7, "runtime's max_concurrency", by=19)
+@caught_as(7, "runtime's max_concurrency", by=2)
 def ignores_its_own_limit(patch):
     misread(patch, runtime={"max_concurrency": None})
 
 
-@caught_as(7, "tool's max_concurrency_per_tenant", by=139)
+@caught_as(7, "tool's max_concurrency_per_tenant", by=44)
 def ignores_a_tools_limit_for_a_tenant(patch):
     misread(patch, max_concurrency_per_tenant=None)
 
 
-@caught_as(7, "runtime's max_concurrency_per_tenant", by=11)
+@caught_as(7, "runtime's max_concurrency_per_tenant", by=61)
 def ignores_its_own_limit_for_a_tenant(patch):
     misread(patch, runtime={"max_concurrency_per_tenant": None})
 
 
-@caught_as(6, "kept waiting", by=5)
+@caught_as(6, "kept waiting", by=52)
 def counts_a_tool_that_takes_no_slot(patch):
-    patch.setattr("toolrt._admission.ToolFlag", SimpleNamespace(NO_SLOT=ToolFlag.IGNORE_ON_ENTER))
+    patch.setattr("toolrt._admission._NO_SLOT", 0)
 
 
-@caught_as(7, "past its max_wait", by=19)
+@caught_as(7, "past its max_wait", by=2)
 def ignores_max_wait(patch):
     patch.setattr(Runner, "limit_wait", lambda *args: None)
 
 
-@caught_as(3, "timed_out, but nothing had the right", by=19)
+@caught_as(3, "timed_out, but nothing had the right", by=2)
 def cuts_a_wait_short(patch):
     around(patch, Runner, "limit_wait", lambda limit, self, call, seconds: limit(self, call, 0.1))
 
 
-@caught_as(7, "past max_in_flight", by=46)
+@caught_as(7, "past max_in_flight", by=28)
 def admits_without_bound(patch):
     alter_sessions(patch, max_in_flight=1000)
 
 
-@caught_as(7, "A close returned", by=2)
+@caught_as(7, "A close returned", by=8)
 def closes_without_waiting(patch):
     async def return_at_once(*args):
         pass
@@ -477,7 +484,7 @@ def leaves_a_task(patch):
     around(patch, Runtime, "start", start)
 
 
-@caught_as(7, "spins", by=8)
+@caught_as(7, "spins", by=19)
 def polls_for_the_end(patch):
     async def cancel(original, self, call_id):
         while self.in_flight():
@@ -492,7 +499,7 @@ def drops_results_with_their_session(patch):
     patch.setattr(Inbox, "_leave", Inbox.forget)
 
 
-@caught_as(8, "left out", by=24)
+@caught_as(8, "left out", by=15)
 def gives_results_only_to_a_closed_session(patch):
     around(patch, Session, "take_updates", lambda take, s: [] if s._state.is_open else take(s))
 
@@ -502,12 +509,12 @@ def gives_a_result_to_every_session(patch):
     patch.setattr(Inbox, "take", lambda self, conversation, where: self._results(conversation))
 
 
-@caught_as(8, "should have detached", by=1911)
+@caught_as(8, "should have detached", by=232)
 def waits_for_a_detached_call(patch):
     alter_sessions(patch, detach=False)
 
 
-@caught_as(3, "nothing had the right", by=61)
+@caught_as(3, "nothing had the right", by=1469)
 def cancels_a_detached_call(patch):
     def is_wanted(self, call):
         return call.callers and any(each.accepting for each in self.sessions_of(call))
@@ -515,17 +522,17 @@ def cancels_a_detached_call(patch):
     patch.setattr(Engine, "_is_wanted", is_wanted)
 
 
-@caught_as(7, "A close returned", by=452)
+@caught_as(7, "A close returned", by=161)
 def detaches_unasked(patch):
     alter_sessions(patch, detach=True)
 
 
-@caught_as(9, "whose outcome is unknown", by=219)
+@caught_as(9, "whose outcome is unknown", by=58)
 def repeats_an_unknown_call(patch):
     patch.setattr(UnknownCalls, "meet", lambda *args: None)
 
 
-@caught_as(9, "has a new idempotency key", by=423)
+@caught_as(9, "has a new idempotency key", by=544)
 def reruns_under_a_new_key(patch):
     patch.setattr(Engine, "idempotency_key", lambda self, call: call.own_key)
 
@@ -535,13 +542,112 @@ def gives_two_calls_one_key(patch):
     patch.setattr(Engine, "idempotency_key", lambda self, call: call.name)
 
 
-@pytest.mark.parametrize(("sabotage", "complaint", "first"), BREAKS)
-def test_a_broken_runtime_is_caught(sabotage, complaint, first, monkeypatch):
+@caught_as(9, "Nobody asked")
+def starts_a_call_of_its_own(patch):
+    async def start(original, self):
+        await original(self)
+        self.submit("a")
+
+    around(patch, Runtime, "start", start)
+
+
+# With workers that crash
+
+
+@caught_as(1, "redelivery of another worker's", crashes=True, by=54)
+def runs_a_redelivery_on_another_worker(patch):
+    patch.setattr(stored_calls.Call, "_follow", lambda *args: False)
+
+
+@caught_as(2, "No call of its conversation ended", crashes=True, by=13)
+def says_that_a_killed_call_changed_nothing(patch):
+    around(patch, Seam, "cut_short", lambda cut, self, record, begun: cut(self, record, False))
+
+
+@caught_as(2, "ahead of its reply", crashes=True, by=77)
+def loses_a_reply_with_its_caller(patch):
+    def keep(original, self, conversation, result):
+        if result.final:
+            original(self, conversation, result)
+
+    around(patch, stored_inbox.Inbox, "keep", keep)
+
+
+@caught_as(2, "no duplicate called for", crashes=True)
+def refuses_across_conversations(patch):
+    misread(patch, duplicate_within="global")
+
+
+@caught_as(3, "ignored a cancel", crashes=True, by=677)
+def cancels_only_its_own_calls(patch):
+    async def cancel(*args):
+        return False
+
+    patch.setattr(StoreCoordinator, "cancel", cancel)
+
+
+@caught_as(3, "nothing had the right", crashes=True, by=280)
+def lets_its_lease_run_out(patch):
+    patch.setattr("toolrt._durable.link.GIVE_UP_AT", 0.2)
+
+
+@caught_as(4, "Under", crashes=True, by=1)
+def sees_no_duplicate_in_the_store(patch):
+    patch.setattr(stored_calls.Call, "_ahead", lambda *args: [])
+
+
+@caught_as(4, "was remembered", crashes=True, by=30)
+def forgets_in_the_store(patch):
+    patch.setattr(stored_history.History, "recall", lambda *args: None)
+
+
+@caught_as(6, "kept waiting", crashes=True, by=52)
+def wakes_no_other_worker(patch):
+    around(patch, Link, "_hear", lambda hear, self, message: message or hear(self, message))
+
+
+@caught_as(8, "Nobody received", crashes=True, by=13)
+def reports_no_killed_call(patch):
+    patch.setattr(Patrol, "_report", lambda *args: None)
+
+
+@caught_as(8, "Nobody received", crashes=True)
+def keeps_untaken_results_only_in_memory(patch):
+    patch.setattr(stored_inbox.Owed, "write", lambda self, draft, *_: draft.then(self._saved, None))
+
+
+@caught_as(8, "came 2 times", crashes=True, by=1)
+def writes_no_receipt(patch):
+    patch.setattr(StoreCoordinator, "received", lambda *args: None)
+
+
+@caught_as(8, "left out", crashes=True, by=32)
+def claims_results_only_when_a_session_opens(patch):
+    patch.setattr(stored_inbox.Inbox, "wake", lambda *args: None)
+
+
+@caught_as(9, "whose outcome is unknown", crashes=True, by=58)
+def repeats_a_killed_call(patch):
+    patch.setattr(stored_history.History, "meet", lambda *args: None)
+
+
+@caught_as(9, "has a new idempotency key", crashes=True, by=363)
+def reruns_a_killed_call_under_a_new_key(patch):
+    patch.setattr(Engine, "idempotency_key", lambda self, call: call.own_key)
+
+
+@caught_as(9, "is a replay", crashes=True, by=56)
+def reruns_a_finished_call_in_a_replay(patch):
+    patch.setattr(stored_history.History, "replay", lambda *args: None)
+
+
+@pytest.mark.parametrize(("sabotage", "complaint", "first", "crashes"), BREAKS)
+def test_a_broken_runtime_is_caught(sabotage, complaint, first, crashes, monkeypatch):
     sabotage(monkeypatch)
-    for seed in [first, *range(2000)]:
-        if re.search(complaint, str(Schedule.numbered(seed).failure())):
+    for seed in [first, *range(5000)]:
+        if re.search(complaint, str(Schedule.numbered(seed, crashes).failure())):
             break
     else:
         pytest.fail("No schedule noticed.")
     monkeypatch.undo()
-    Schedule.numbered(seed).check()
+    Schedule.numbered(seed, crashes).check()

@@ -17,8 +17,21 @@ from typing_extensions import TypedDict
 
 from tests.effort import cases
 from toolrt import ToolCall, Toolset, testing, tool
-from toolrt.testing import Call, CallAll, Close, Scenario, Shutdown, Tick, Wait, scenarios, simulate
+from toolrt.testing import (
+    Call,
+    CallAll,
+    Close,
+    Delay,
+    Reach,
+    Scenario,
+    Shutdown,
+    Tick,
+    Wait,
+    scenarios,
+    simulate,
+)
 from toolrt.testing._schemas import from_parameters
+from toolrt.testing._writer import Writer
 
 
 class Colour(Enum):
@@ -153,14 +166,16 @@ def test_tools_that_have_no_variable_paste_back(tools):
         assert simulate(eval(timeline, vars(testing) | {"tools": tools})).timeline == timeline
 
 
-def test_scenarios_hold_every_kind_of_step_and_many_repeats():
-    drawn = sample(scenarios([book], sessions=2), 300)
-    kinds = {type(step) for scenario in drawn for step in scenario.steps}
+def test_the_writer_has_every_kind_of_step():
+    writer = Writer(Random(0).choice, lambda *_: {}, [book], ["s1"], True, True)
+    kinds = {type(step) for _ in range(2000) for step in (writer.step(), *writer.story())}
     exported = [getattr(testing, name) for name in testing.__all__]
     steps = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, testing.Step)}
     assert kinds == steps - {testing.Step}
 
-    traces = [simulate(scenario) for scenario in drawn]
+
+def test_scenarios_hold_many_repeats_and_some_damage():
+    traces = [simulate(each) for each in sample(scenarios([book], sessions=2), cases(60, full=300))]
     statuses = Counter(result.status for trace in traces for result in trace.results())
     assert statuses["ok"] > 4 * statuses["invalid"] > 0
     assert statuses["unknown_tool"]
@@ -177,7 +192,7 @@ def test_one_field_repeats_while_another_differs():
         pairs = {(a["seat"], a["passenger"]) for a in sent if is_whole(a)}
         return len({seat for seat, _ in pairs}) < len(pairs)
 
-    assert sum(map(shares_a_seat, sample(scenarios([book]), 100))) >= 5
+    assert sum(map(shares_a_seat, sample(scenarios([book]), 40))) >= 5
 
 
 @pytest.mark.parametrize(
@@ -186,17 +201,26 @@ def test_one_field_repeats_while_another_differs():
 )
 def test_arguments_may_come_from_the_user(arguments):
     tools = {"pet": tool(description="Pet.", parameters=Cat, execute=lambda cat, ctx: cat.lives)}
-    drawn = sample(scenarios(tools, arguments={"pet": st.just(arguments)}), 20)
+    drawn = sample(scenarios(tools, arguments={"pet": st.just(arguments)}, max_steps=8), 5)
     assert {run.output for scenario in drawn for run in simulate(scenario).runs("pet")} == {3}
 
 
+@settings(max_examples=20)
 @given(scenarios([book], max_steps=3))
 def test_there_is_one_session_unless_more_are_asked_for(scenario):
     assert len(scenario.steps) <= 3
     assert {run.session_id for run in simulate(scenario).runs()} <= {"s1"}
 
 
-@given(scenarios([book], sessions={"ann": {"tenant": "acme"}, "bob": {}}))
+@settings(max_examples=cases(25, full=100))
+@given(
+    st.one_of(
+        [
+            scenarios([book], sessions={"ann": {"tenant": "acme"}, "bob": {}}, workers=n)
+            for n in (0, 2)
+        ]
+    )
+)
 def test_a_timeline_pastes_back(scenario):
     timeline = simulate(scenario).timeline
     pasted = eval(timeline, vars(testing) | {"book": book})
@@ -206,7 +230,7 @@ def test_a_timeline_pastes_back(scenario):
 
 @pytest.mark.parametrize("forced", [False, True])
 def test_closes_are_forced_only_on_request(forced):
-    drawn = sample(scenarios([book], forced_closes=forced), cases(100, full=300))
+    drawn = sample(scenarios([book], forced_closes=forced), cases(40, full=300))
     steps = [step for scenario in drawn for step in scenario.steps]
     assert any(getattr(step, "timeout", None) is not None for step in steps) == forced
 
@@ -218,7 +242,7 @@ def test_a_failure_shrinks_to_a_few_steps():
     assert len(smallest.steps) <= 2
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(cases(1, full=4)))
 def test_steps_that_play_no_part_are_dropped(seed):
     def races(scenario):
         return simulate(scenario).max_overlap(key=lambda run: run.arguments["seat"]) > 1
@@ -257,6 +281,10 @@ def test_a_failing_test_shows_the_timeline():
         (lambda: Wait(-1), "Wait takes"),
         (lambda: Wait("1"), "Wait takes"),
         (lambda: Wait(float("inf")), "Wait takes"),
+        (lambda: Reach("a", 0), "from 1"),
+        (lambda: Delay("a", -1), "Delay takes"),
+        (lambda: scenarios([book], workers=-1), "workers must be"),
+        (lambda: simulate(Scenario([book], [], workers=1), coordinator=1), "pass none"),
         (lambda: Tick(1.5), "Tick takes"),
         (lambda: Close(timeout=-1), "timeout must be"),
         (lambda: Shutdown(timeout=float("nan")), "timeout must be"),

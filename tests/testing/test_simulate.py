@@ -4,9 +4,10 @@ from functools import partial
 
 import anyio
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from pydantic import BaseModel, field_validator
 
+from tests.effort import cases
 from toolrt import RunContext, ToolError, ToolFlag, control_tools, tool
 from toolrt.testing import (
     Call,
@@ -166,6 +167,7 @@ def pay(ctx: RunContext) -> None:
     time.sleep(1)
 
 
+@settings(max_examples=cases(20, full=100))
 @given(scenarios([pay], sessions=2, forced_closes=True))
 def test_plain_tools_are_deterministic(scenario):
     first, second = simulate(scenario), simulate(scenario)
@@ -173,6 +175,7 @@ def test_plain_tools_are_deterministic(scenario):
     assert first.timeline == second.timeline
 
 
+@settings(max_examples=cases(25, full=100))
 @given(scenarios([nap.replace(timeout=5), *control_tools]))
 def test_the_control_tools_keep_the_promises(scenario):
     simulate(scenario).assert_promises()

@@ -91,12 +91,17 @@ class Call(Job):
         self._ended: float | None = None  # By the loop's clock.
         self._text: str | None = None
         self._owed: Owed | None = None
-        self._is_delivered = False
+        self._has_replied = self._is_delivered = False
         worker.link.jobs[self] = None
         worker.link.touch(self)
 
     def changed(self) -> None:
         claim, link = self.claim, self._worker.link
+        if claim.reply is not None and not self._has_replied:
+            self._has_replied = True
+            # Its caller may die before it has the reply, and then an update would follow none.
+            if self._opening is not None and claim.record.parent is None:
+                self._worker.inbox.keep(claim.record.conversation, claim.reply)
         if claim.result is not None and self._ended is None:
             self._ended, self.stalls = link.loop.time(), 0
             self._leave_line()

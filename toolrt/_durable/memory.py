@@ -10,6 +10,7 @@ first.reconnect()   # Or else it was only out of reach.
 import asyncio
 import itertools
 from collections.abc import Callable
+from contextvars import Context, copy_context
 
 from toolrt._durable.coordinator import StoreCoordinator
 from toolrt._durable.store import FENCES, PAGE, PAGE_BYTES, SWEEP, Answer, Batch, FullError, Store
@@ -30,7 +31,8 @@ class MemoryStore:
         self.latency = latency
         self.rows: dict[str, tuple[str, str, float | None]] = {}
         self.is_full = False
-        self.listeners: dict[Callable[[str | None], None], None] = {}
+        # Each hears in its own context, by which a simulation knows whose code is running.
+        self.listeners: dict[Callable[[str | None], None], Context] = {}
         self.names = itertools.count(1)
         self._fence = 0
 
@@ -52,8 +54,8 @@ class MemoryStore:
             else:
                 rows[key] = batch.version, text, expiry
         for message in batch.wakes:
-            for hear in self.listeners:
-                loop.call_later(self.latency, self._pass_on, hear, message)
+            for hear, context in self.listeners.items():
+                loop.call_later(self.latency, self._pass_on, hear, message, context=context)
         for low, high in batch.scans:
             page, size = [], 0
             for key in sorted(key for key in rows if low < key < high)[:PAGE]:
@@ -114,7 +116,7 @@ class _Connection(Store):
 
     async def listen(self, hear: Callable[[str | None], None], busy: Callable[[], bool]) -> None:
         self._check()
-        self._store.listeners[hear] = None
+        self._store.listeners[hear] = copy_context()
         try:
             hear(None)
             await self.is_cut.wait()

@@ -2,7 +2,7 @@
 
 A test passes through the modules in this order:
 
-    _strategy   draws a `_scenario` of `_steps`, through `_writer`, with arguments from `_schemas`
+    _strategy   draws a `_scenario`, through `_writer`, with arguments from `_schemas`
     _simulate   plays it on the loop of `_virtual`, where `_threads` take turns
     _watch_*    fill `_records` with what the host and the bodies saw
     _trace      shows those, and has `_promises` judge them
@@ -14,8 +14,11 @@ from toolrt.testing._scenario import (
     CallAll,
     Cancel,
     Close,
+    Crash,
+    Delay,
     GiveUp,
     Interrupt,
+    Reach,
     Reopen,
     Scenario,
     Shutdown,
@@ -34,8 +37,11 @@ __all__ = [
     "CallAll",
     "Cancel",
     "Close",
+    "Crash",
+    "Delay",
     "GiveUp",
     "Interrupt",
+    "Reach",
     "Reopen",
     "Run",
     "Scenario",

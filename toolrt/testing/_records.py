@@ -33,7 +33,7 @@ class Run:
     Attributes:
         arguments: The validated arguments, as the body got them.
         output: What it returned.
-        exception: What it raised, a cancel included.
+        exception: What it raised, a cancel included. After a `Crash`, one named `Killed`.
         cancel_requested: It had been asked to stop by the time that it ended.
     """
 
@@ -110,12 +110,21 @@ def _canonical(value: Any) -> str:
 
 
 @dataclass(eq=False, slots=True)
+class Worker:
+    """One life of one runtime."""
+
+    died: Moment = NEVER
+
+
+@dataclass(eq=False, slots=True)
 class Opening:
     """One open session. Those with equal `conversation` share their calls."""
 
     conversation: tuple[Any, ...]  # The tenant and the id. A private one has a third item.
     userdata: Any
     options: Mapping[str, Any]
+    worker: Worker
+    opened: Moment
     closing: Moment = NEVER
 
     @property
@@ -158,10 +167,22 @@ class CallRecord:
     committed: Moment = NEVER  # and just after.
     backgrounded: Moment = NEVER
     finished: Moment = NEVER
-    finals: list[ToolResult] = field(default_factory=list)  # One, unless a promise is broken.
+    finals: list[ToolResult] = field(default_factory=list)  # One, unless it was killed.
+    awaits: int = 0  # That its body has reached.
+    calling: int = 0  # Nested calls that its body is waiting for.
+    delay: float = 0  # Still to be added to the present one.
 
     def __str__(self) -> str:
         return f"{self.id!r} ({self.name!r} in {self.opening.conversation[1]!r})"
+
+    @property
+    def worker(self) -> Worker:
+        return self.opening.worker
+
+    @property
+    def killed(self) -> bool:
+        """Its worker died before it had a final result."""
+        return self.finished is self.opening.worker.died is not NEVER
 
     @property
     def cancellable(self) -> bool:
@@ -178,6 +199,7 @@ class Request:
     """A `cancel`, `interrupt`, `take` or `close`. Only the runtime's close has no `opening`."""
 
     kind: str
+    worker: Worker
     opening: Opening | None
     at: Moment
     detail: Any  # The call's id, `background`, or the timeout.
@@ -198,7 +220,12 @@ class Receipt(NamedTuple):
 class Log:
     """All the records of one simulation."""
 
-    def __init__(self, clock: Callable[[], float], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, clock: Callable[[], float], options: Mapping[str, Any], lease: float
+    ) -> None:
+        self.lease = lease  # 0 without a store.
+        self.on_await: Callable[[], object] | None = None  # A body has reached one, or has ended.
+        self.openings: list[Opening] = []
         self.options = options  # The runtime's.
         self.steps: list[Moment] = []  # When each step of the scenario was taken.
         self.deliveries: list[Delivery] = []

@@ -121,9 +121,14 @@ class Reopen(InSession):
     """Open the conversation again, as a client that reconnects. Later steps use this opening."""
 
 
+@dataclass(frozen=True, repr=False)
+class Crash(InSession):
+    """Kill the session's worker, as `kill -9` does. A new one starts, and reopens its sessions."""
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Shutdown(Step):
-    """Close the runtime."""
+    """Close the runtime, or that of every worker."""
 
     timeout: float | None = None
 
@@ -153,6 +158,33 @@ class Tick(Step):
             raise ValueError(f"Tick takes a whole number of turns, not {self.count!r}")
 
 
+@dataclass(frozen=True, repr=False)
+class Reach(Step):
+    """Let time pass until the latest call with this id is at its nth await, or else has ended.
+
+    Only an await that suspends the body counts. In a plain `def`, each `time.sleep` does.
+    """
+
+    id: str
+    nth: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.nth is not None and not (isinstance(self.nth, int) and self.nth > 0):
+            raise ValueError(f"Reach counts awaits from 1, so it cannot take {self.nth!r}")
+
+
+@dataclass(frozen=True, repr=False)
+class Delay(Step):
+    """Make the await that the latest call with this id is at take so much longer."""
+
+    id: str
+    seconds: float
+
+    def __post_init__(self) -> None:
+        if self.seconds is None or not _is_time(self.seconds, _LONGEST_WAIT):
+            raise ValueError(f"Delay takes 0 to {_LONGEST_WAIT:,} seconds, not {self.seconds!r}")
+
+
 def _check_timeout(timeout: object) -> None:
     if not _is_time(timeout, math.inf):
         raise ValueError(f"timeout must be None or at least zero, not {timeout!r}")
@@ -168,13 +200,19 @@ class Scenario:
     Args:
         sessions: How many there are (`s1`, `s2` and so on), or a mapping from their labels to
             the options of `Runtime.session`. The label is the id, unless the options give one.
+        workers: How many runtimes there are, each with a coordinator on one store in memory.
+            Sessions are dealt out to them, and a `Reopen` moves to the next. With 0 there is
+            one runtime, which has a coordinator only if there is a `Crash`.
     """
 
-    def __init__(self, tools: Tools, steps: Iterable[Step], *, sessions: Sessions = 1) -> None:
+    def __init__(
+        self, tools: Tools, steps: Iterable[Step], *, sessions: Sessions = 1, workers: int = 0
+    ) -> None:
         self.tools = named(tools)
         self._keyed = isinstance(tools, Mapping)
         self.steps = list(steps)
         self.sessions = labelled(sessions)
+        self.workers = counted(workers) or int(any(isinstance(s, Crash) for s in self.steps))
         for step in self.steps:
             if not isinstance(step, Step):
                 raise TypeError(f"A step is a Call, a Wait or the like, not {step!r}")
@@ -184,7 +222,8 @@ class Scenario:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Scenario):
             return NotImplemented
-        return (self.tools, self.steps, self.sessions) == (other.tools, other.steps, other.sessions)
+        fields = "tools", "steps", "sessions", "workers"
+        return all(getattr(self, field) == getattr(other, field) for field in fields)
 
     def __repr__(self) -> str:
         return self._around(f"{step!r}," for step in self.steps)
@@ -199,9 +238,10 @@ class Scenario:
         names = [tool.name for tool in self.tools]
         by_name = not self._keyed and all(map(_is_variable, names))
         tools = f"[{', '.join(names)}]" if by_name else "tools"
-        counted = self.sessions == labelled(len(self.sessions))
-        sessions = len(self.sessions) if counted else self.sessions
-        end = "])" if sessions == 1 else f"], sessions={sessions!r})"
+        is_plain = self.sessions == labelled(len(self.sessions))
+        sessions = len(self.sessions) if is_plain else self.sessions
+        end = "]" if sessions == 1 else f"], sessions={sessions!r}"
+        end += f", workers={self.workers})" if self.workers else ")"
         return "\n".join([f"Scenario({tools}, [", *(f"    {line}" for line in lines), end])
 
 
@@ -228,6 +268,12 @@ def labelled(sessions: Sessions) -> dict[str, Mapping[str, Any]]:
     if not options or not all(isinstance(each, Mapping) for each in options):
         raise ValueError("sessions must be at least 1, or a mapping from labels to options")
     return dict(sessions)
+
+
+def counted(workers: int) -> int:
+    if not isinstance(workers, int) or workers < 0:
+        raise ValueError(f"workers must be a whole number, or 0 for no store, not {workers!r}")
+    return workers
 
 
 def _is_variable(name: str) -> bool:

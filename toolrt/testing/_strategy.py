@@ -10,7 +10,16 @@ from pydantic_core import to_jsonable_python
 
 from toolrt import Status
 from toolrt._extras import requires_extra
-from toolrt.testing._scenario import AnyTool, Call, Scenario, Sessions, Tools, labelled, named
+from toolrt.testing._scenario import (
+    AnyTool,
+    Call,
+    Scenario,
+    Sessions,
+    Tools,
+    counted,
+    labelled,
+    named,
+)
 from toolrt.testing._schemas import from_parameters
 from toolrt.testing._simulate import simulate
 from toolrt.testing._writer import Writer
@@ -28,19 +37,24 @@ def scenarios(
     *,
     arguments: Mapping[str, st.SearchStrategy[Any]] | None = None,
     sessions: Sessions = 1,
-    max_steps: int = 16,
+    workers: int = 0,
+    max_steps: int = 48,
     forced_closes: bool = False,
 ) -> st.SearchStrategy[Scenario]:
     """Draw timed calls, repeats, redeliveries, malformed calls, cancels, barge-ins and closes.
+
+    Most scenarios also bring a call to one of its awaits, upset it there, and then send it again.
 
     Args:
         arguments: A strategy for some of the tools, by name, that gives a dict, a model or JSON
             text. The others get arguments from their schemas.
         sessions: How many, or a mapping from labels to the options of `Runtime.session`.
+        workers: With 1 or more, each has a coordinator on one store in memory, and may crash.
         max_steps: The length of the longest scenario.
         forced_closes: Also close with a timeout, which stops even a body that is not CANCELLABLE.
     """
     listed, labels = named(tools), labelled(sessions)
+    crashes = counted(workers) > 0
     own = {} if arguments is None else arguments
     if not isinstance(own, Mapping) or not all(
         isinstance(each, st.SearchStrategy) for each in own.values()
@@ -66,17 +80,22 @@ def scenarios(
         def fresh(tool: AnyTool, earlier: Any) -> Any:
             drawn = to_jsonable_python(draw(strategies[tool.name]), by_alias=True)
             if tool.name not in own:  # Near repeats, such as one seat for two people.
-                kept = [key for key in drawn if pick((False, True))]
+                kept = [key for key in drawn if pick((False, True, True))]
                 drawn |= {key: earlier[key] for key in kept if key in (earlier or ())}
             return drawn
 
-        writer = Writer(pick, fresh, listed, list(labels), forced_closes)
-        step = st.builds(writer.step)  # One span for each, so that shrinking can delete it whole.
-        # In two halves, because Hypothesis keeps most lists too short for a race.
-        half = max_steps // 2
-        steps = draw(st.lists(step, max_size=half))
-        steps += draw(st.lists(step, min_size=1, max_size=max_steps - half))
-        return Scenario(tools if isinstance(tools, Mapping) else listed, steps, sessions=labels)
+        writer = Writer(pick, fresh, listed, list(labels), forced_closes, crashes)
+        # One span for each part, so that shrinking can delete it whole.
+        story = st.builds(lambda: writer.story() if pick((False, *[True] * 5)) else [])
+        step = st.builds(lambda: [writer.step()])
+        # Most of Hypothesis's examples are small changes to an earlier one, so each has to try
+        # many things. And it keeps most lists short.
+        parts = [draw(story) for _ in range(max(1, max_steps // 8))]
+        parts += draw(st.lists(step, max_size=max_steps // 8))
+        parts += draw(st.lists(step, max_size=max_steps // 8 + 1))
+        steps = [step for each in parts for step in each][:max_steps] or [writer.step()]
+        own_tools = tools if isinstance(tools, Mapping) else listed
+        return Scenario(own_tools, steps, sessions=labels, workers=workers)
 
     return scenario()
 

@@ -12,10 +12,11 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from queue import Empty, SimpleQueue
 from typing import Any
-from unittest.mock import patch
 
 import anyio
 from anyio._backends._asyncio import AsyncIOBackend
@@ -24,11 +25,12 @@ PATIENCE = 0.05  # Real seconds of silence after which something outside the loo
 _SILENCES = 10
 
 _local = threading.local()
+_watcher: ContextVar[Callable[..., None] | None] = ContextVar("sleep watcher", default=None)
 _real_sleep = time.sleep
 _real_run_sync = AsyncIOBackend.run_sync_in_worker_thread
 
 
-class Threads:
+class Threads(Executor):
     """The jobs of one event loop."""
 
     def __init__(self, loop: asyncio.BaseEventLoop) -> None:
@@ -43,10 +45,20 @@ class Threads:
             threading.enumerate()
         )
 
-    def close(self) -> None:
-        self.closed = True
-        for job in self.jobs:
-            job.go.put(None)
+    def submit(self, function: Callable[..., Any], /, *args: Any) -> Future[Any]:  # type: ignore[override]
+        """Give each job a thread, which does not keep Python alive if its worker is killed."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self.known.add(thread := threading.Thread(target=run, daemon=True))
+        thread.start()
+        return future
 
 
 class Job:
@@ -54,6 +66,7 @@ class Job:
 
     def __init__(self, threads: Threads, function: Callable[..., Any]) -> None:
         self.threads = threads
+        self.context = copy_context()
         self.loose = False
         self.go: SimpleQueue[None] = SimpleQueue()
         self._function = function
@@ -94,6 +107,8 @@ class Job:
         _local.job = self
         self.go.get()
         try:
+            if self.threads.closed:
+                raise asyncio.CancelledError
             return self._function(*args)
         finally:
             self._finished = True  # It hands back when its pool posts the outcome.
@@ -134,7 +149,19 @@ def current_job() -> Job | None:
 
 def _sleep(seconds: float) -> None:
     job = current_job()
-    (_real_sleep if job is None else job.sleep)(seconds)
+    if job is not None and (watcher := _watcher.get()) is not None:
+        return watcher(job.sleep, seconds)
+    return (_real_sleep if job is None else job.sleep)(seconds)
+
+
+@contextmanager
+def watching_sleeps(watcher: Callable[..., None]) -> Iterator[None]:
+    """Turn each `time.sleep(seconds)` in the block into `watcher(sleep, seconds)`."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 async def _run_sync(
@@ -164,7 +191,6 @@ class _Announcer:
         self._job.expect()
 
 
-_patches = ExitStack()
 _patch_lock = threading.Lock()
 _patch_users = 0
 
@@ -172,18 +198,25 @@ _patch_users = 0
 @contextmanager
 def patched() -> Iterator[None]:
     """Route `time.sleep` and anyio's workers through here. Other loops notice no change."""
-    global _patch_users
-    with _patch_lock:
-        if not _patch_users:
-            _patches.enter_context(patch.object(time, "sleep", _sleep))
-            _patches.enter_context(
-                patch.object(AsyncIOBackend, "run_sync_in_worker_thread", staticmethod(_run_sync))
-            )
-        _patch_users += 1
+    _count_users(1)
     try:
         yield
     finally:
-        with _patch_lock:
-            _patch_users -= 1
-            if not _patch_users:
-                _patches.close()
+        _count_users(-1)
+
+
+def _count_users(change: int) -> None:
+    global _patch_users
+    with _patch_lock:
+        _patch_users += change
+        if _patch_users == (change > 0):  # The first has come, or the last has gone.
+            for swap in _swaps:
+                owner, name, value = swap
+                swap[2] = vars(owner)[name]
+                setattr(owner, name, value)
+
+
+_swaps: list[list[Any]] = [
+    [time, "sleep", _sleep],
+    [AsyncIOBackend, "run_sync_in_worker_thread", staticmethod(_run_sync)],
+]

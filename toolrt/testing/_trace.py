@@ -10,6 +10,7 @@ from toolrt._log import printable
 from toolrt.testing._promises import broken_promises
 from toolrt.testing._records import NEVER, Log, Moment, Run
 from toolrt.testing._scenario import Scenario
+from toolrt.testing._virtual import Killed
 
 
 class Trace:
@@ -50,7 +51,8 @@ class Trace:
     def results(self, name: str | None = None) -> list[ToolResult]:
         """The final result of every call, or of one tool's, in the order that they arrived.
 
-        Refused calls have one too. A redelivery shares its original's.
+        Refused calls have one too. A redelivery to the same worker shares its original's. A call
+        that was killed has none: what its conversation was told is among the `updates`.
         """
         self._check_name(name)
         calls = self._log.calls
@@ -106,9 +108,11 @@ class Trace:
                 who += f" in {call.opening.conversation[1]}"
             for run in call.runs:
                 yield run.began, f"{who} starts"
-                if run.exception is not None:
+                if isinstance(run.exception, Killed):
+                    yield run.ended, f"{who} is killed"
+                elif run.exception is not None:
                     yield run.ended, f"{who} raises {type(run.exception).__name__}"
-                elif run.ended.time != call.finished.time:
+                elif run.ended.time != call.finished.time or call.killed:
                     yield run.ended, f"{who} returns"
             yield call.committed, f"{who} commits"
             yield call.backgrounded, f"{who} goes to the background"
@@ -116,6 +120,12 @@ class Trace:
                 source = final.reused_from
                 reused = f", reused from {numbered.get(source, source)}" if source else ""
                 yield call.finished, f"{who} is {final.status}{reused}"
+
+        local = {id(final) for call in calls for final in call.finals}
+        for result, _, at, via in self._log.receipts:
+            if via == "updates" and result.final and id(result) not in local:
+                who = numbered.get(result.call_id, result.call_id)
+                yield at, f"an update says that {who} is {result.status}"
 
     def _check_name(self, name: str | None) -> None:
         # A misspelt name would make any upper bound hold.

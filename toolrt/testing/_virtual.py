@@ -7,11 +7,15 @@ runs in real time beside one of asyncio's. It also cannot tell that a program is
 from __future__ import annotations
 
 import asyncio
+import atexit
+import logging
 import selectors
+import warnings
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,6 +25,16 @@ T = TypeVar("T")
 
 _MAX_TICKS = 200_000  # Turns of the loop within one instant.
 _LAST_HOPE = 5.0  # Real seconds to wait for a socket or a thread, when no timer is left.
+
+_KEPT_DEAD = 64  # Loops whose killed tasks are not yet unwound.
+
+# Names the process that code would be in, were each worker a real one.
+process: ContextVar[object] = ContextVar("process", default=None)
+_dead: deque[VirtualLoop] = deque()
+
+
+class Killed(BaseException):
+    """Stands for the end of a body whose worker has crashed."""
 
 
 class Stalled(AssertionError):
@@ -66,7 +80,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._clock = _Clock()
         self.threads = self._clock.threads = Threads(self)
-        self._pool: ThreadPoolExecutor | None = None
+        self._killed: set[object] = set()
+        self._processes: dict[asyncio.Task[Any], object] = {}
         super().__init__(self._clock)
         self._clock_resolution = 1e-6  # The default is lost in rounding after a few months.
 
@@ -82,6 +97,29 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._clock.jump = self.create_future()
         return self._clock.jump
 
+    def kill(self, victim: object) -> None:
+        """Stop all that runs in a `process`, with no cancel and no cleanup."""
+        self._killed.add(victim)
+        for handle in *self._ready, *self._scheduled:  # type: ignore[attr-defined]
+            self._drop_if_killed(handle)
+        call_soon = partial(asyncio.BaseEventLoop._call_soon, self)  # type: ignore[attr-defined]
+        self._call_soon = lambda *args: self._drop_if_killed(call_soon(*args))
+
+    def _drop_if_killed(self, handle: asyncio.Handle) -> asyncio.Handle:
+        if not handle.cancelled() and handle._context.get(process) in self._killed:  # type: ignore[attr-defined]
+            handle.cancel()
+        return handle
+
+    def create_task(self, coro: Any, **kwargs: Any) -> asyncio.Task[Any]:
+        task = super().create_task(coro, **kwargs)
+        context = kwargs.get("context")
+        if (owner := process.get() if context is None else context.get(process)) is not None:
+            self._processes[task] = owner
+        return task
+
+    def living_tasks(self) -> list[asyncio.Task[Any]]:
+        return [t for t in asyncio.all_tasks(self) if self._processes.get(t) not in self._killed]
+
     def call_soon_threadsafe(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
@@ -94,21 +132,51 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     ) -> asyncio.Future[T]:
         if executor is not None:
             return super().run_in_executor(executor, func, *args)
-        if self._pool is None:  # Unbounded, because a job must not queue behind a sleeping one.
-            self._pool = ThreadPoolExecutor(2**16)
         job = Job(self.threads, func)
         job.expect()
-        return super().run_in_executor(self._pool, job.run, *args)
+        return super().run_in_executor(self.threads, job.run, *args)
 
     def run_on_thread(self, work: Callable[[], None]) -> None:
         """Where a loop has this method, the runtime sends each plain `def` body through it."""
         self.run_in_executor(None, work)
 
     def close(self) -> None:
-        self.threads.close()
-        if self._pool is not None:
-            self._pool.shutdown(wait=False)
+        self.threads.closed = True
+        for job in self.threads.jobs:
+            if job.context.get(process) not in self._killed:
+                job.go.put(None)
         super().close()
+        # Python runs the `finally` blocks of whatever it frees. A killed body's must not touch
+        # the test's fakes before the test has looked at them, so it is kept for a while.
+        self._processes = {t: p for t, p in self._processes.items() if p in self._killed}
+        if self._killed:
+            _dead.append(self)
+            _unwind_dead(keep=_KEPT_DEAD)
+
+    def unwind(self) -> None:
+        for job in self.threads.jobs:
+            job.go.put(None)
+        for task in self._processes:
+            task._log_destroy_pending = False  # type: ignore[attr-defined]
+            coroutine: Any = task.get_coro()
+            with suppress(BaseException):
+                for _ in range(
+                    0 if task.done() else 100
+                ):  # Its cleanup may await, again and again.
+                    Context().run(coroutine.throw, Killed())
+        self._processes.clear()
+
+
+@atexit.register
+def _unwind_dead(keep: int = 0) -> None:
+    while len(_dead) > keep:
+        disabled = logging.root.manager.disable
+        logging.disable()  # With no loop, much of the cleanup fails, and that is as it should be.
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                _dead.popleft().unwind()
+        finally:
+            logging.disable(disabled)
 
 
 def run_virtual(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -141,7 +209,7 @@ def _run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def _clean_up(loop: VirtualLoop) -> None:
-    if tasks := asyncio.all_tasks(loop):
+    if tasks := loop.living_tasks():
         for task in tasks:
             task.cancel()
         loop.limit(3600)

@@ -16,6 +16,7 @@ from typing import Any
 from toolrt import Middleware, RunContext, control_tools
 from toolrt.testing._records import NEVER, UNSEEN, CallRecord, Log, Request, Run
 from toolrt.testing._scenario import AnyTool
+from toolrt.testing._threads import watching_sleeps
 
 (_CANCEL_CALL,) = (tool.execute for tool in control_tools if tool.name == "cancel_call")
 
@@ -63,25 +64,26 @@ def watch_tool(tool: AnyTool, log: Log, outermost: bool) -> AnyTool:
         if execute is _CANCEL_CALL:  # It goes past the session.
             record = watched._record
             log.requests.append(
-                Request("cancel", record.opening, log.now(), args["call_id"], record)
+                Request("cancel", record.worker, record.opening, log.now(), args["call_id"], record)
             )
         return run, watched
 
     async def on_loop(args: Any, ctx: Any) -> Any:
         run, watched = begin(args, ctx)
-        return await _follow(run, watched, partial(execute, args, watched))
+        return await _follow(run, watched, partial(execute, args, watched), True)
 
     def on_thread(args: Any, ctx: Any) -> Any:
         run, watched = begin(args, ctx)
         run.on_thread = True
         try:
             time.sleep(0)  # Threads that are sent off together overlap, however quick they are.
-            output = execute(args, watched)
+            with watching_sleeps(partial(_noting_sleep, watched)):
+                output = execute(args, watched)
         except BaseException as error:
             _end(run, watched, None, error)
             raise
         if inspect.isawaitable(output):
-            return _follow(run, watched, lambda: output)
+            return _follow(run, watched, lambda: output, True)
         return _end(run, watched, output, None)
 
     def needs_approval(args: Any) -> bool:
@@ -102,7 +104,7 @@ def watch_middleware(layer: Middleware, log: Log, outermost: bool) -> Middleware
         if not outermost:
             return layer(watched, args, run)
         watched._record.spans.append(span := _begin(args, watched))
-        return _follow(span, watched, partial(layer, watched, args, run))
+        return _follow(span, watched, partial(layer, watched, args, run), False)
 
     return enter
 
@@ -122,16 +124,21 @@ def _begin(args: Any, ctx: WatchedContext) -> Run:
 
 
 def _end(run: Run, ctx: WatchedContext, output: Any, error: BaseException | None) -> Any:
-    run.ended, run.cancel_requested = ctx._log.now(), ctx._ctx.cancel_requested
-    run.output, run.exception = output, error
+    if run.ended is NEVER:  # Else it was killed, and is being unwound long afterwards.
+        run.ended, run.cancel_requested = ctx._log.now(), ctx._ctx.cancel_requested
+        run.output, run.exception = output, error
+        if ctx._log.on_await is not None:
+            ctx._log.on_await()
     return output
 
 
-async def _follow(run: Run, ctx: WatchedContext, body: Callable[[], Awaitable[Any]]) -> Any:
+async def _follow(
+    run: Run, ctx: WatchedContext, body: Callable[[], Awaitable[Any]], is_tool: bool
+) -> Any:
     task = asyncio.current_task()
     assert task is not None
     try:
-        return _end(run, ctx, await _noting_cancels(run, _awaiting(body()), ctx._log), None)
+        return _end(run, ctx, await _noting_awaits(run, ctx, _awaiting(body()), is_tool), None)
     except GeneratorExit:  # It never ended, and is being collected.
         raise
     except BaseException as error:
@@ -145,7 +152,9 @@ async def _awaiting(awaitable: Awaitable[Any]) -> Any:
 
 
 @coroutine
-def _noting_cancels(run: Run, body: Any, log: Log) -> Generator[Any, None, Any]:
+def _noting_awaits(
+    run: Run, ctx: WatchedContext, body: Any, is_tool: bool
+) -> Generator[Any, None, Any]:
     """Await the body, and see each cancel on its way in, where the body cannot swallow it."""
     resume = partial(body.send, None)
     while True:
@@ -154,14 +163,37 @@ def _noting_cancels(run: Run, body: Any, log: Log) -> Generator[Any, None, Any]:
         except StopIteration as stop:
             return stop.value
         try:
+            if is_tool:
+                _count_await(ctx)
             yield awaited
+            while is_tool and (seconds := _take_delay(ctx)):
+                yield from asyncio.sleep(seconds).__await__()
         except GeneratorExit:
             body.close()
             raise
         except BaseException as error:
             # The body's own timeouts cancel it too, but do not sign.
             if isinstance(error, asyncio.CancelledError) and "toolrt is stopping" in str(error):
-                run.cancels.append(log.now().time)
+                run.cancels.append(ctx._log.now().time)
+            _take_delay(ctx)
             resume = partial(body.throw, error)
         else:
             resume = partial(body.send, None)
+
+
+def _noting_sleep(ctx: WatchedContext, sleep: Callable[[float], None], seconds: float) -> None:
+    _count_await(ctx)
+    sleep(seconds)
+    while seconds := _take_delay(ctx):
+        sleep(seconds)
+
+
+def _count_await(ctx: WatchedContext) -> None:
+    ctx._record.awaits += 1
+    if ctx._log.on_await is not None:
+        ctx._log.on_await()
+
+
+def _take_delay(ctx: WatchedContext) -> float:
+    seconds, ctx._record.delay = ctx._record.delay, 0
+    return 0 if ctx._record.calling else seconds  # A nested call is for the runtime to answer.

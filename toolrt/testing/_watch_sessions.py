@@ -116,7 +116,9 @@ class WatchedSession:
         log, now = self._log, self._log.now()
         deliveries = [Delivery(r, Sent(r.arguments), self.opening, now, via) for r in requests]
         log.deliveries += deliveries
-        is_open, is_nested = self.opening.closing is NEVER, _caller() is not None
+        is_open, caller = self.opening.closing is NEVER, _caller()
+        if caller is not None:
+            caller.calling += 1
         outer = _sending.get(None)  # A listener may send a call in the middle of a turn.
         _sending.set((deliveries.copy(), self))
         try:
@@ -132,9 +134,11 @@ class WatchedSession:
                 log.faults.append((1, "An open session refused a call as closed."))
             raise
         finally:
+            if caller is not None:
+                caller.calling -= 1
             if outer is not None:
                 _sending.set(outer)
-        if not is_open and not is_nested:  # A body may need calls in order to finish.
+        if not is_open and caller is None:  # A body may need calls in order to finish.
             log.faults.append((7, "A closing session took a call."))
 
 
@@ -154,8 +158,10 @@ class WatchedHandle:
         return self._session.receive(await result, via)
 
 
-def ask(log: Log, kind: str, opening: Opening | None, detail: Any) -> Request:
-    log.requests.append(request := Request(kind, opening, log.now(), detail, _caller()))
+def ask(log: Log, kind: str, opening: Opening, detail: Any) -> Request:
+    log.requests.append(
+        request := Request(kind, opening.worker, opening, log.now(), detail, _caller())
+    )
     return request
 
 
@@ -172,7 +178,10 @@ class Arrivals:
         self, ctx: RunContext[Any], tool: AnyTool | None, text: str | None
     ) -> Callable[[ToolResult], None]:
         log = self._log
-        unmatched, session = _sending.get()
+        if not (sending := _sending.get(None)) or not sending[0]:
+            log.faults.append((9, f"Nobody asked for {ctx.call_id!r} ({ctx.name!r})."))
+            return lambda result: None
+        unmatched, session = sending
         delivery = unmatched[0]
         if len(unmatched) > 1:
             fitting = [each for each in unmatched if _fits(each, ctx, text)]
@@ -192,6 +201,8 @@ class Arrivals:
             record.finished = min(record.finished, log.now())
             self._going.pop(record, None)
             self._on_finish()
+            if log.on_await is not None:
+                log.on_await()
 
         return finish
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
+from toolrt import ToolFlag
 from toolrt.testing import _scenario as steps
 from toolrt.testing._scenario import AnyTool, Call, Step
 
@@ -26,6 +27,8 @@ _KINDS = (
     *["call"] * 14, *["wait"] * 7, *["tick"] * 4, *["cancel"] * 2, *["turn"] * 2,
     "interrupt", "give up", "give up", "take", "ending",
 )  # fmt: skip
+_UPSETS = ("none", "none", "none", "delay", "delay", "close")
+_STOPS = ("cancel", "interrupt", "give up") * 3  # Only a CANCELLABLE body would notice.
 _SECONDS = (1, None, None, None, None, None, 0.01, 0.1, 0.5, 2, 5, 60, 600)
 _DAMAGE: Sequence[Callable[[Call, dict[str, Any], str], Call]] = (
     lambda call, data, text: replace(call, arguments=text),
@@ -56,20 +59,88 @@ class Writer:
         tools: Sequence[AnyTool],
         sessions: Sequence[str],
         forced_closes: bool,
+        crashes: bool,
     ) -> None:
         self._pick = pick
         self._arguments = arguments
         self._tools = tools
         self._sessions = sessions
         self._timeouts = (None, None, 0, 1) if forced_closes else (None,)
+        self._kinds = _KINDS + ("crash",) * 2 * crashes
+        self._seconds = _SECONDS[:-1] if crashes else _SECONDS  # A worker is never quite idle.
+        self._upsets = _UPSETS + ("forced close",) * 3 * forced_closes + ("crash",) * 8 * crashes
         self._sent: list[Call] = []  # Newest first.
         self._used: dict[str, list[Any]] = {tool.name: [] for tool in tools}  # Likewise.
 
+    def story(self) -> list[Step]:
+        """A call meets trouble at one of its awaits, and is then sent again."""
+        pick = self._pick
+        tool = pick(self._tools)
+        arguments = self._arguments(tool, None)
+        for _ in range(2):  # A call that is answered from memory has no awaits.
+            if tool.remember and arguments in self._used[tool.name]:
+                arguments = self._arguments(tool, None)
+        first = self._send(tool, arguments, pick(self._sessions))
+        assert first.id is not None
+        story: list[Step] = [first]
+        if nth := pick((0, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7)):
+            story.append(steps.Reach(first.id, nth))
+        story += self._upset(first.id, first.session, tool)
+        story += pick(([], [], [], [steps.Tick(pick((1, 2, 3, 5)))]))
+        story += self._repeats(first, tool, arguments)
+        if pick((False, True)):  # And again, once it is over.
+            story += pick(([], [steps.Reach(first.id)], [steps.Wait(pick((5, 90)))]))
+            story += pick(([], [steps.TakeUpdates(session=first.session)]))
+            story += self._repeats(first, tool, arguments)
+        return story
+
+    def _repeats(self, first: Call, tool: AnyTool, arguments: Any) -> list[Step]:
+        """The same call, a redelivery, or one with some of its arguments; from any session."""
+        pick, repeats = self._pick, list[Step]()
+        for kinds in ("none", "alike"), ("none", "equal", "equal", "equal", "redelivery"):
+            if (kind := pick(kinds)) == "none":
+                continue
+            session = pick(self._sessions)
+            if kind == "redelivery":
+                repeats.append(replace(first, session=session))
+            elif kind == "equal":
+                repeats.append(self._send(tool, arguments, session))
+            else:
+                other = pick(self._tools)
+                repeats.append(self._send(other, self._arguments(other, arguments), session))
+        return repeats
+
+    def _upset(self, call_id: str, session: str, tool: AnyTool) -> list[Step]:
+        upset = self._pick(self._upsets + _STOPS * (ToolFlag.CANCELLABLE in tool.flags))
+        seconds = self._pick((60, 2))
+        match upset:
+            case "cancel":
+                return [steps.Cancel(call_id, session=session)]
+            case "interrupt":
+                return [steps.Interrupt(session=session)]
+            case "give up":
+                return [steps.GiveUp(call_id, session=session)]
+            case "delay":
+                return [
+                    steps.Delay(
+                        call_id, tool.timeout if tool.timeout and tool.timeout < 10**6 else seconds
+                    )
+                ]
+            case "close" | "forced close":
+                timeout = None if upset == "close" else 0
+                return [
+                    steps.Close(session=session, timeout=timeout),
+                    steps.Reopen(session=session),
+                ]
+            case "crash":
+                return [steps.Crash(session=session)]
+        return []
+
     def step(self) -> Step:
         pick = self._pick
-        kind = pick(_KINDS)
+        kind = pick(self._kinds)
         if kind == "wait":
-            return steps.Wait(pick(_SECONDS))
+            return steps.Wait(pick(self._seconds))
         if kind == "tick":
             return steps.Tick(pick((1, 1, 2, 2, 3, 4, 6)))
         if kind in ("cancel", "give up"):
@@ -81,6 +152,8 @@ class Writer:
         session = pick(self._sessions)
         if kind == "interrupt":
             return steps.Interrupt(session=session, background=pick((False, True)))
+        if kind == "crash":
+            return steps.Crash(session=session)
         if kind == "take":
             return steps.TakeUpdates(session=session)
         if kind == "ending":
@@ -105,24 +178,31 @@ class Writer:
         arguments = self._arguments(tool, earlier)
         if pick((False, True)) and used:
             arguments = earlier
-        used.insert(0, arguments)
+        call = self._send(tool, arguments, session)
+        if twist == "damage" and isinstance(call.arguments, dict):
+            call = pick(_DAMAGE)(call, call.arguments, json.dumps(call.arguments))
+        elif other is not None:
+            call = (
+                replace(other, session=session)
+                if twist == "redelivery"
+                else replace(call, id=other.id)
+            )
+        self._sent[0] = call
+        return call
+
+    def _send(self, tool: AnyTool, arguments: Any, session: str) -> Call:
+        pick = self._pick
+        self._used[tool.name].insert(0, arguments)
         confirmations = (None, None, None, True, True, "false")
         confirmation = pick(confirmations) if tool.on_duplicate == "confirm" else None
         if confirmation and isinstance(arguments, dict):
             arguments = {**arguments, "confirm_duplicate": confirmation}
-        call = Call(
-            tool.name,
-            arguments,
-            id=other.id if other else f"c{len(self._sent) + 1}",
-            approved=pick((True, True, True, None, False)) if tool.needs_approval else None,
-            session=session,
+        approved = pick((True, True, True, None, False)) if tool.needs_approval else None
+        call_id = f"c{len(self._sent) + 1}"
+        self._sent.insert(
+            0, Call(tool.name, arguments, id=call_id, approved=approved, session=session)
         )
-        if twist == "damage" and isinstance(arguments, dict):
-            call = pick(_DAMAGE)(call, arguments, json.dumps(arguments))
-        elif twist == "redelivery" and other:
-            call = replace(other, session=session)
-        self._sent.insert(0, call)
-        return call
+        return self._sent[0]
 
     def _recent(self, newest_first: Sequence[T]) -> T | None:
         back = self._pick((0, 0, 1, 2, 3))

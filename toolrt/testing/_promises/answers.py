@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from toolrt.testing._promises.facts import SLACK, Facts, Fault, abandoned
 from toolrt.testing._records import NEVER, CallRecord, Delivery, Moment
@@ -11,18 +12,21 @@ from toolrt.testing._watch_sessions import redelivers
 def check(facts: Facts) -> Iterator[Fault]:
     yield from _endings(facts)
     yield from _deliveries(facts)
-    yield from _receipts(facts)
-    yield from _inbox(facts)
     yield from _closes(facts)
+    if not facts.log.lease:
+        yield from _receipts(facts)
+        yield from _inbox(facts)
 
 
 def _endings(facts: Facts) -> Iterator[Fault]:
     log = facts.log
     announced = Counter(map(id, log.announced))
     for call in log.calls:
-        final = call.finals[0]
         if len(call.spans) > 1:
             yield 1, f"{call} ran {len(call.spans)} times."
+        if call.killed:
+            continue
+        final = call.finals[0]
         if announced[id(final)] != 1:
             yield 1, f"{call} has {announced[id(final)]} CallFinished events."
         if not final.final or final.call_id != call.id or (final.is_error and not final.content):
@@ -52,7 +56,9 @@ def _deliveries(facts: Facts) -> Iterator[Fault]:
             continue
         calls = [call] if call else facts.originals[delivery]
         if not answer.first or not any(
-            answer is each.finals[0] if answer.final else answer.call_id == each.id
+            any(answer is final for final in each.finals)
+            if answer.final
+            else answer.call_id == each.id
             for each in calls
         ):
             yield 1, f"{calls[0]} was answered with {answer}, which is not its reply."
@@ -77,7 +83,7 @@ def _receipts(facts: Facts) -> Iterator[Fault]:
             yield 6, f"The result of {call} went to another conversation."
 
     calls = Counter((call.opening.conversation, call.id) for call in log.calls)
-    replies: Counter[tuple[object, str]] = Counter()
+    replies: Counter[tuple[tuple[Any, ...], str]] = Counter()
     for result, opening, _, via in first.values():
         key = opening.conversation, result.call_id
         replies[key] += result.first
@@ -102,13 +108,13 @@ def _inbox(facts: Facts) -> Iterator[Fault]:
                 and call.finished < take.at
                 and (take.done < got.at if got else not abandoned(call))
                 and not take.detail
-                and not any(_is_reading(each, call, take.at) for each in facts.callers(call))
+                and not any(is_reading(each, call, take.at) for each in facts.callers(call))
             ):
                 yield 8, f"take_updates() left out the result of {call}."
                 break
 
 
-def _is_reading(delivery: Delivery, call: CallRecord, at: Moment) -> bool:
+def is_reading(delivery: Delivery, call: CallRecord, at: Moment) -> bool:
     if delivery.via == "submit":  # A wait on its handle ends in the instant that the call does.
         return at.time == call.finished.time
     return delivery.at < at < min(delivery.answered, delivery.gave_up)

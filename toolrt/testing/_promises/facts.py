@@ -53,6 +53,7 @@ class Facts:
         """The calls in flight that a delivery may repeat."""
         for call in self.admitted:
             in_flight = call.delivery.at <= delivery.at < call.finished
+            in_flight &= call.worker is delivery.opening.worker
             if in_flight and call is not delivery.call and redelivers(delivery, call) is not False:
                 yield call
 
@@ -63,7 +64,7 @@ class Facts:
 
     def corrections(self, call: CallRecord) -> list[ToolResult]:
         """The updates that may have said, after its `unknown`, how an abandoned call ended."""
-        finals = {id(other.finals[0]) for other in self.log.calls}
+        finals = {id(final) for other in self.log.calls for final in other.finals}
         return [
             result
             for result, opening, at, _ in self.received.values()
@@ -85,7 +86,8 @@ class Facts:
 
     def closes(self, call: CallRecord) -> list[Request]:
         """The closes of its session and of its runtime."""
-        return [r for r in self.requests["close"] if r.opening in (None, call.opening)]
+        closes = self.requests["close"]
+        return [r for r in closes if r.worker is call.worker and r.opening in (None, call.opening)]
 
     def forced_at(self, call: CallRecord, surely: bool = False) -> float:
         """When the first close that may cover it, or surely does, runs out of patience."""
@@ -121,8 +123,8 @@ def ancestors(call: CallRecord) -> Iterator[CallRecord]:
         yield (call := call.parent)
 
 
-def status(call: CallRecord) -> Status:
-    return call.finals[0].status
+def status(call: CallRecord) -> Status | None:
+    return call.finals[0].status if call.finals else None
 
 
 def abandoned(call: CallRecord) -> bool:
@@ -191,5 +193,5 @@ def equal(one: CallRecord, other: CallRecord) -> bool | None:
 
 def _admitted(call: CallRecord) -> bool:
     # Nothing comes between a call's arrival and an immediate answer.
-    waited = call.finished.order > call.arrived.order + 1
+    waited = call.killed or call.finished.order > call.arrived.order + 1
     return waited or call.started is not NEVER or bool(call.spans) or status(call) in STOPPED

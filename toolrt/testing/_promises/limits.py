@@ -32,7 +32,7 @@ class Limit(NamedTuple):
 def check(facts: Facts) -> Iterator[Fault]:
     for call, tool in facts.admitted.items():
         if call.started is not NEVER:
-            yield from _start(facts, call, tool)
+            yield from check_start(facts, call, tool)
         if call.arrived.time < min(call.started, call.finished).time:
             yield from _wait(facts, call, tool)
             yield from _fairness(facts, call, tool)
@@ -55,7 +55,7 @@ def may_deadlock(facts: Facts, call: CallRecord) -> bool:
     if call.parent is None or call.tool is None:
         return False
     present = [other for other in facts.admitted if may_hold(other, call.arrived)]
-    return _is_held(facts, call, call.tool, present, present) or call.delivery.via == "call_all"
+    return is_held(facts, call, call.tool, present, present) or call.delivery.via == "call_all"
 
 
 def _full(facts: Facts, call: CallRecord, others: list[CallRecord]) -> bool:
@@ -95,16 +95,17 @@ def _takes_slot(call: CallRecord) -> bool:
     return call.parent is None and call.tool is not None and ToolFlag.NO_SLOT not in call.tool.flags
 
 
-def _start(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
+def check_start(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
+    here = [other for other in facts.admitted if other.worker is call.worker]
     for limit in _limits(facts, call, tool):
-        going = [c for c in facts.admitted if c.spans and c.started <= call.started < c.ended]
+        going = [c for c in here if c.spans and c.started <= call.started < c.ended]
         if sum(map(limit.counts, going)) > limit.size:
             yield 7, f"{call} started past {limit.name}."
     for earlier in _barriers(facts, call):
         replied = min(earlier.finished, earlier.backgrounded) < call.started
         if not replied and call.started.time < facts.deadline(earlier) - SLACK:
             yield 4, f"{call} started before {earlier} had replied, across a sequential call."
-    for other in facts.admitted if tool.reads or tool.writes else ():
+    for other in here if tool.reads or tool.writes else ():
         # A nested call shares what its ancestors hold, and so may pass calls that wait for them.
         is_ahead = other.started < call.started or (
             call.parent is None and other.arrived < call.arrived
@@ -162,12 +163,12 @@ def _wait(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
     for time in sorted(t for t in changes | {since} if since <= t < until):
         present = [c for c in facts.admitted if c.arrived.time <= time < c.ended.time]
         going = [c for c in present if c.started.time <= time]
-        if not _is_held(facts, call, tool, present, going) and not _is_barred(facts, call, time):
+        if not is_held(facts, call, tool, present, going) and not is_barred(facts, call, time):
             yield 6, f"{call} was kept waiting at {time:g} s, with nothing in its way."
             return
 
 
-def _is_held(
+def is_held(
     facts: Facts,
     call: CallRecord,
     tool: AnyTool,
@@ -194,7 +195,7 @@ def _is_held(
     return any(c.arrived < call.arrived and _conflict(call, c) is not False for c in holders)
 
 
-def _is_barred(facts: Facts, call: CallRecord, time: float) -> bool:
+def is_barred(facts: Facts, call: CallRecord, time: float) -> bool:
     turn = [
         other
         for delivery in facts.log.deliveries

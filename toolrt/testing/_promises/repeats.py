@@ -21,7 +21,7 @@ from toolrt.testing._records import NEVER, CallRecord
 from toolrt.testing._scenario import AnyTool
 from toolrt.testing._watch_sessions import redelivers
 
-_REPLAY_SECONDS = 600
+REPLAY_SECONDS = 600
 _REFUSALS = {
     "reject": Status.REJECTED,
     "replace": Status.REJECTED,
@@ -65,7 +65,7 @@ def _policy(facts: Facts, call: CallRecord, policy: str) -> Iterator[Fault]:
 
 
 def _conflict(policy: str, call: CallRecord, older: CallRecord) -> str | None:
-    if policy == "confirm" and _confirmed(call):
+    if policy == "confirm" and confirmed(call):
         return None
     if surely_holds(older, call.arrived):
         if policy in ("reject", "confirm"):
@@ -85,7 +85,7 @@ def _refusal(
     due = holders and status(call) is _REFUSALS.get(policy)
     if not due and not (status(call) is Status.REJECTED and may_deadlock(facts, call)):
         yield 6, f"{call} is {status(call)}, but no duplicate within its reach called for that."
-    if status(call) is Status.NEEDS_CONFIRMATION and _confirmed(call):
+    if status(call) is Status.NEEDS_CONFIRMATION and confirmed(call):
         yield 4, f"{call} was confirmed, but is asked to confirm."
     own = {h.id for h in holders if h.opening.conversation == call.opening.conversation}
     for secret in {h.id for h in holders} - own - {call.id}:
@@ -95,7 +95,7 @@ def _refusal(
             yield 6, f"The refusal of {call} names {secret!r}, from another conversation."
 
 
-def _confirmed(call: CallRecord) -> bool:
+def confirmed(call: CallRecord) -> bool:
     answer = (call.delivery.sent.data or {}).get("confirm_duplicate")
     return answer is True or answer == "true"
 
@@ -123,7 +123,9 @@ def _memory(
     if final.reused_from is not None and not any(
         other.id == final.reused_from
         and (
-            is_fact_only or any(final.output is it.output for it in (other.spans[0], *other.finals))
+            is_fact_only
+            or final.output is other.spans[0].output
+            or final.output is other.finals[0].output
         )
         and _may_be_fresh(call, other, tool)
         and (tool.read_only or same_key(call, other, "args") is not False)
@@ -170,7 +172,7 @@ def _after_unknown(
         if not any(
             min(old.ended, old.finished) < call.finished
             and call.finished.time <= _known_at(facts, old) + SLACK
-            and _is_barred(facts, call, tool, old) is not False
+            and is_barred(facts, call, tool, old) is not False
             for old in olds
         ):
             yield 6, f"{call} is unknown, but it repeats no call whose outcome is."
@@ -181,7 +183,7 @@ def _after_unknown(
                 old.ended.time if abandoned(old) else NEVER.time,
                 old.finished.time + facts.options["retention"],
             )
-            if (knew or _knew(call, old)) and still and _is_barred(facts, call, tool, old):
+            if (knew or _knew(call, old)) and still and is_barred(facts, call, tool, old):
                 yield 9, f"{call} ran, although it repeats {old}, whose outcome is unknown."
 
 
@@ -193,7 +195,7 @@ def _known_at(facts: Facts, call: CallRecord) -> float:
     )
 
 
-def _is_barred(facts: Facts, call: CallRecord, tool: AnyTool, old: CallRecord) -> bool | None:
+def is_barred(facts: Facts, call: CallRecord, tool: AnyTool, old: CallRecord) -> bool | None:
     """Whether a call must not run while another's outcome is unknown. None if one could argue."""
     age = min(call.started, call.finished).time - old.finished.time
 
@@ -201,9 +203,9 @@ def _is_barred(facts: Facts, call: CallRecord, tool: AnyTool, old: CallRecord) -
         return None if abs(age - seconds) < SLACK and seconds else age < seconds
 
     same = equal(call, old)
-    unasked = tool.on_duplicate != "allow" and not _confirmed(call) and _is_untold(facts, call, old)
+    unasked = tool.on_duplicate != "allow" and not confirmed(call) and _is_untold(facts, call, old)
     rows = [
-        (redelivers(call.delivery, old), within(_REPLAY_SECONDS)),
+        (redelivers(call.delivery, old), within(REPLAY_SECONDS)),
         (same, within(tool.remember)),
         (same, unasked),
     ]
@@ -220,7 +222,7 @@ def _is_untold(facts: Facts, call: CallRecord, old: CallRecord) -> bool | None:
         and at < call.delivery.at
     ]
     is_alone = sum(other.id == old.id for other in facts.log.calls) == 1
-    if is_alone and any(result is old.finals[0] for result in told):
+    if is_alone and any(result is final for result in told for final in old.finals):
         return False
     return None if told else True
 

@@ -33,7 +33,7 @@ def check(facts: Facts) -> Iterator[Fault]:
 
 
 def _causes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
-    for cause in _wishes(facts, call):
+    for cause in wishes(facts, call):
         if call.arrived < cause.at and cause.at.time <= call.finished.time:
             if cause.what == "a cancel" and cause.at < call.started:
                 yield cause
@@ -55,7 +55,7 @@ def _causes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
         yield Cause(Status.TIMED_OUT, call.finished, False, "its max_wait")
 
 
-def _wishes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
+def wishes(facts: Facts, call: CallRecord) -> Iterator[Cause]:
     """All that would stop the call if it were CANCELLABLE and had not committed."""
     callers = facts.callers(call)
     for request in facts.log.requests:

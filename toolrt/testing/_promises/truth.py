@@ -12,6 +12,8 @@ _NEVER_STARTED = Messages.cancelled_waiting, Messages.replaced_waiting, Messages
 
 def check(facts: Facts) -> Iterator[Fault]:
     for call in facts.log.calls:
+        if call.killed or (facts.log.lease and not call.spans):
+            continue
         final = call.finals[0]
         if not call.spans:
             ran = final.status is Status.OK and final.reused_from is None
@@ -33,13 +35,15 @@ def check(facts: Facts) -> Iterator[Fault]:
 def _correction(facts: Facts, call: CallRecord) -> str | None:
     """When an abandoned body ends after all, the truth follows its `unknown`."""
     final, span = call.finals[0], call.spans[0]
-    if final.status is not Status.UNKNOWN or span.ended is NEVER:
+    if final.status is not Status.UNKNOWN or span.ended is NEVER or call.worker.died is not NEVER:
         return None
-    if span.on_thread and any(
+    if (span.on_thread or facts.log.lease) and any(
         close.opening is None and close.done.time <= span.ended.time + SLACK
-        for close in facts.requests["close"]
+        for close in facts.closes(call)
     ):
-        return None  # A closed runtime hears no more of its threads.
+        return None  # A closed runtime hears no more of its threads, and cannot reach its store.
+    if span.exception and any(isinstance(e, OutcomeUnknown) for e in _leaves(span.exception)):
+        return None  # It has no more to say.
     told = [*facts.corrections(call), final]
     if any(_lie(facts, call, result) is None for result in told):
         return None
@@ -52,7 +56,11 @@ def _lie(facts: Facts, call: CallRecord, result: ToolResult) -> str | None:
     if error is None:
         if result.status is not Status.OK or result.reused_from is not None:
             return "its body returned"
-        return None if result.output is span.output else "its body returned something else"
+        return (
+            None
+            if result.output is span.output or _is_copy(facts, call, result)
+            else "its body returned something else"
+        )
     if result.status is Status.OK and _worked(call) and _forced(facts, call):
         return None
     errors = _leaves(error)
@@ -64,7 +72,9 @@ def _lie(facts: Facts, call: CallRecord, result: ToolResult) -> str | None:
         if isinstance(error, StopIteration):  # Python wraps one that leaves a coroutine.
             reported = reported and reported.__cause__
         unsure = any(isinstance(each, OutcomeUnknown) for each in errors) and not _read_only(call)
-        told = result.status is (Status.UNKNOWN if unsure else Status.ERROR) and reported is error
+        told = result.status is (Status.UNKNOWN if unsure else Status.ERROR) and (
+            reported is error or _is_copy(facts, call, result)
+        )
         return None if told else f"its body raised {error!r}"
     if not call.cancellable or call.committed is not NEVER:
         if not _is_lost(call, result) and _forced(facts, call):
@@ -75,6 +85,11 @@ def _lie(facts: Facts, call: CallRecord, result: ToolResult) -> str | None:
         return "its body was stopped"
     # A retry that a cancel prevents is another matter, and is not interrupted.
     return "its body had returned" if _worked(call) and span.interrupted else None
+
+
+def _is_copy(facts: Facts, call: CallRecord, result: ToolResult) -> bool:
+    """Whether it may have come through a store, which keeps no objects."""
+    return bool(facts.log.lease) and result is not call.finals[0]
 
 
 def _is_lost(call: CallRecord, result: ToolResult) -> bool:
