@@ -18,11 +18,15 @@ RESULTS = {
         "capabilities": {"tools": {}},
         "serverInfo": {"name": "rough", "version": "1"},
     },
+    "tasks/get": {"taskId": "t", "status": "completed"},
     "tools/list": {"tools": [{"name": "say", "inputSchema": {"type": "object"}}]},
 }
 
 
 def answer(request):
+    if request["method"] == "tasks/result":
+        error = {"code": -32602, "message": "No such task"}
+        return json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": error})
     known = RESULTS.get(request["method"])
     if "pages" in sys.argv and request["method"] == "tools/list":
         known = json.loads(sys.argv[-1])[request.get("params", {}).get("cursor", "first")]
@@ -38,6 +42,12 @@ def answer(request):
             f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {{"content": []}}}}', flush=True
         )
         signal.pause()
+    if result == "unanswered":
+        return ""
+    if result == "die":
+        with open(sys.argv[-1], "a") as file:
+            file.write("ran\n")
+        os._exit(1)
     if result == "stuck":
         signal.pause()
     if result == "batch":

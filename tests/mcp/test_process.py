@@ -87,19 +87,23 @@ async def test_a_line_that_is_no_message_is_answered_and_harms_no_other(tmp_path
     assert said(messages[-1]) == "2"
 
 
-async def test_arguments_reach_the_runtime_as_they_were_written():
+async def test_arguments_reach_the_runtime_as_they_were_written_alone_or_in_a_batch():
     async with serving("tests.mcp.shop:runtime") as process, shop.build() as rt:
         process.stdin.write(lines(INITIALIZE))
         await answers(process, 1)
         for arguments in shop.PAYMENTS:
-            process.stdin.write(shop.payment(arguments) + b"\n")
-            assert (
-                said((await answers(process, 1))[2])
-                == (await rt.call("transfer", arguments)).content
+            alone, expected = (
+                shop.payment(arguments),
+                (await rt.call("transfer", arguments)).content,
             )
+            process.stdin.write(alone + b"\n")
+            assert said((await answers(process, 1))[2]) == expected
+            process.stdin.write(b"[%s , %s]\n" % (alone, json.dumps(call(3, "add", a=1)).encode()))
+            received = await answers(process, 2)
+            assert (said(received[2]), said(received[3])) == (expected, "2")
 
 
-async def test_a_client_that_reads_nothing_gets_no_more_done_until_it_does():
+async def test_a_client_that_reads_nothing_gets_no_more_done_and_one_that_leaves_ends_the_server():
     requests = [call(id, "bulk", key="a") for id in range(2, 302)]
     read, write = os.pipe()
     async with serving("tests.mcp.shop:runtime", stdout=write) as process:
@@ -110,6 +114,9 @@ async def test_a_client_that_reads_nothing_gets_no_more_done_until_it_does():
             await asyncio.sleep(0.3)  # Time enough for the server to run every call, if it would.
             began = time.time()
             received = await asyncio.to_thread(lambda: [output.readline() for _ in requests])
+        process.stdin.write(lines(call(1, "add", a=1)))
+        assert b"stopped reading" in await process.stderr.readline()
+        assert await process.wait() == 0
     ran_at = [float(said(json.loads(line)).split()[0]) for line in received]
     assert sum(at < began for at in ran_at) < 100
 
@@ -126,16 +133,6 @@ async def test_stdio_drains(ending, tmp_path):
         assert "cancelled" in said((await answers(process, 1))[3])
         fifo.write_text("done")
         assert said((await answers(process, 1))[2]) == "done"
-        assert await process.wait() == 0
-
-
-async def test_the_server_ends_when_its_client_stops_reading():
-    read, write = os.pipe()
-    os.close(read)
-    async with serving("tests.mcp.held:tools", stdout=write) as process:
-        os.close(write)
-        process.stdin.write(lines(INITIALIZE))
-        assert b"stopped reading" in await process.stderr.readline()
         assert await process.wait() == 0
 
 

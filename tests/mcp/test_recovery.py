@@ -15,7 +15,7 @@ import pytest
 
 from tests.mcp import shop
 from tests.mcp.held import pid
-from tests.mcp.helpers import SERVE, both_eras, command, named, on_http, program
+from tests.mcp.helpers import both_eras, named, on_http, program
 from tests.mcp.test_http import SECRET
 from tests.mcp.test_process import serving
 from tests.mcp.test_toolset import ROUGH, names, rough, said, until_offered
@@ -42,7 +42,8 @@ class Network(httpx2.AsyncHTTPTransport):
         self.streams = asyncio.Queue()  # An event for each GET. Set it to cut the stream.
 
     async def handle_async_request(self, request):
-        method = json.loads(request.content).get("method") if request.content else request.method
+        body = b"".join([chunk async for chunk in request.stream])
+        method = json.loads(body).get("method") if body else request.method
         self.sent.append(method)
         mishap = self.mishaps.pop(0) if self.mishaps and method == "tools/call" else None
         if callable(mishap):
@@ -146,6 +147,15 @@ async def test_an_expired_session_costs_no_call_of_the_turn():
         assert network.sent.count("initialize") >= 2
 
 
+async def test_a_session_that_expires_behind_a_redirect_costs_no_call():
+    async with over_network() as (rt, network):
+        network.mishaps += [
+            httpx2.Response(307, headers={"Location": "/mcp"}),
+            httpx2.Response(404),
+        ]
+        assert (await rt.call("add", {"a": 1})).content == "2"
+
+
 async def test_a_call_with_stale_headers_is_sent_again_after_a_new_list():
     async with over_network("auto") as (rt, network):
         network.mishaps.append(rpc_error(400, types.HEADER_MISMATCH, "Mismatch"))
@@ -177,18 +187,22 @@ async def test_a_list_that_has_only_a_lifetime_is_refreshed(start):
 
 
 async def test_a_process_that_dies_is_replaced_and_no_call_is_resent(start, tmp_path):
-    rt = await start(MCPToolset(command(*SERVE, "tests.mcp.held:tools")))
-    first = (await rt.call("pid")).output
-    bystander = rt.submit("forever")
-    result = await rt.call("die", {"log": str(tmp_path / "log")})
+    rt = await start(rough(tmp_path / "log"))
+
+    async def its_pid():
+        return (await rt.call("say", {"result": "pid"})).output.structured["pid"]
+
+    bystander = rt.submit("say", {"result": "unanswered"})
+    first = await its_pid()
+    result = await rt.call("say", {"result": "die"})
     assert (result.status, (await bystander.result()).status) == ("unknown", "unknown")
 
-    [second] = {each.output for each in await asyncio.gather(rt.call("pid"), rt.call("pid"))}
+    [second] = set(await asyncio.gather(its_pid(), its_pid()))
     assert second != first
     assert (tmp_path / "log").read_text() == "ran\n"
     await rt.aclose()
     with pytest.raises(ProcessLookupError):
-        os.kill(int(second), 0)
+        os.kill(second, 0)
 
 
 async def test_a_call_that_could_not_be_written_goes_to_a_new_process(start, monkeypatch):
@@ -258,6 +272,12 @@ async def test_a_call_whose_answer_cannot_be_resumed_is_unknown():
         url = (await process.stdout.readline()).decode().strip()
         async with Runtime(MCPToolset(url, client_options=LEGACY)) as rt:
             assert (await rt.call("say")).status == "unknown"
+
+
+async def test_a_completed_task_whose_result_is_forgotten_has_not_failed(start):
+    task = '{"task": {"taskId": "t", "status": "working", "pollInterval": 1}}'
+    result = await (await start(rough())).call("say", {"result": task})
+    assert (result.status, "No such task" in result.content) == ("unknown", True)
 
 
 async def test_a_toolrt_servers_unknown_stays_unknown(start):

@@ -2,13 +2,15 @@
 
 import json
 
+import httpx2
 import pytest
 
 from tests.mcp import conformance, shop
+from tests.mcp.helpers import on_http
 from tests.mcp.test_http import INITIALIZE, raw
-from tests.mcp.test_process import answers, call, lines, said, serving
-from toolrt import tool
-from toolrt.mcp import Server
+from tests.mcp.test_process import call, said
+from toolrt import Runtime, tool
+from toolrt.mcp import MCPToolset, Server
 
 INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 
@@ -29,7 +31,11 @@ def streamed(response):
 
 async def test_a_batch_over_http_is_answered_in_full():
     big = tool(lambda: '"' * 900_000, name="big")
-    async with raw(Server([*shop.build().tools, big])) as http:
+    accept = {"Accept": "application/json, text/event-stream"}
+    async with (
+        on_http(Server([*shop.build().tools, big])) as url,
+        httpx2.AsyncClient(base_url=url.removesuffix("/mcp"), headers=accept, verify=False) as http,
+    ):
         await join(http, "2025-03-26")
         assert (await http.post("/mcp", json=[INITIALIZED])).status_code == 202
         batch = [call(2, "big"), INITIALIZED, call(3, "add", a=1), call("x", "add", a=2)]
@@ -51,12 +57,10 @@ async def test_a_batch_over_http_is_answered_in_full():
             ).status_code == status
 
 
-async def test_a_batch_on_stdio_is_answered_in_full():
-    async with serving("tests.mcp.shop:runtime") as process:
-        batch = [INITIALIZED, call(2, "add", a=1), call(3, "add", a=2)]
-        process.stdin.write(lines(hello("2025-03-26"), batch))
-        received = await answers(process, 3)
-    assert (said(received[2]), said(received[3])) == ("2", "3")
+async def test_a_server_that_may_have_only_the_older_transport_gets_a_hint():
+    async with on_http(Server([])) as url:
+        with pytest.raises(ConnectionError, match=r"HTTP 404.*sse=True"):
+            await Runtime(MCPToolset(url + "/elsewhere")).start()
 
 
 @pytest.mark.parametrize("version", ["2024-11-05", "2025-03-26", "2025-11-25"])

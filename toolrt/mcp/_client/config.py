@@ -187,7 +187,9 @@ def _toolset(name: str, entry: _Entry, shared: dict[str, Any], path: Path | None
         url = expand(entry.url).strip()
         headers = {key: expand(value) for key, value in (entry.headers or {}).items()}
         options["headers"] = {**(options.get("headers") or {}), **headers}
-        options["sse"] = kind == "sse" or (not kind and url.partition("?")[0].endswith("/sse"))
+        options["sse"] = kind == "sse" or (
+            not kind and url.partition("?")[0].rstrip("/").endswith("/sse")
+        )
         return MCPToolset(url, **options)
     command = _command(entry, expand, folder)
     if in_project and command.cwd is None:

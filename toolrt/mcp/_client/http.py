@@ -50,6 +50,8 @@ class BadStatus(httpx2.RequestError):
         text = f"HTTP {self.status} {httpx2.codes.get_reason_phrase(self.status)}".strip()
         if (seconds := response.headers.get("retry-after", "")).isdecimal():
             text += f", retry after {seconds} seconds"
+        if self.status in (404, 405) and b'"method":"initialize"' in response.request.content[:80]:
+            text += '; check the URL, or for the older transport give sse=True or "type": "sse"'
         super().__init__(text if error is None else f"{text}: {error.message}")
 
 
@@ -87,6 +89,7 @@ class Sender:
         return httpx2.Response(200, headers=headers, stream=body, request=response.request)
 
     async def _open(self, request: httpx2.Request) -> httpx2.Response:
+        await request.aread()  # One that follows a redirect has no `content` until then.
         return await self._client.send(
             request, auth=self._auth, stream=True, follow_redirects=False
         )

@@ -45,7 +45,8 @@ class Batches:
         size = headers.get("content-length", "")
         # The header came with the revision that took batches away again.
         is_old = headers.get("mcp-protocol-version", _REVISION) == _REVISION
-        if not (is_old and size.isdecimal() and 0 < int(size) <= self._max_body_bytes):
+        fits = size.isdecimal() and 0 < int(size) <= self._max_body_bytes
+        if not (is_old and fits and "mcp-session-id" in headers):
             await self._app(scope, receive, send)
             return
         with suppress(ClientDisconnect):
