@@ -583,6 +583,9 @@ class Engine:
         """Put a result in an inbox, for a call that is not in flight here."""
         self.inbox.add(self.conversation(conversation), result, weigh(result))
 
+    def retract(self, conversation: Scope, result: ToolResult) -> None:
+        self.inbox.discard(self.conversation(conversation), result)
+
     def _extras_of(self, call: Call) -> _Extras:
         if call not in self._extras:
             self._extras[call] = _Extras()

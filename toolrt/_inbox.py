@@ -86,7 +86,7 @@ class Inbox:
         else:
             assert call.latest is not None
             if call.latest is not call.reply:  # The update supersedes it. A missed reply stays.
-                self._discard(call.session.conversation, call.latest)
+                self.discard(call.session.conversation, call.latest)
             result.first = False
             call.latest, call.latest_told = result, False
         if not call.readers:
@@ -246,7 +246,7 @@ class Inbox:
 
     def forget(self, conversation: Conversation) -> None:
         for result in self._results(conversation):
-            self._discard(conversation, result)
+            self.discard(conversation, result)
 
     async def wait(self, conversation: Conversation) -> None:
         """Wait for a new result, or for `wake`."""
@@ -339,9 +339,9 @@ class Inbox:
     def _drop(self, conversation: Conversation, result: ToolResult, why: str) -> None:
         fields = _log.naming(result.name, result.call_id, conversation.tenant, conversation.id)
         _log.error("untaken result dropped", None, status=result.status.value, why=why, **fields)
-        self._discard(conversation, result)
+        self.discard(conversation, result)
 
-    def _discard(self, conversation: Conversation, result: ToolResult) -> None:
+    def discard(self, conversation: Conversation, result: ToolResult) -> None:
         if self._remove(conversation, result) and self._store is not None:
             self._store.received(conversation.scope, result)
 

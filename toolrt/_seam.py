@@ -37,6 +37,7 @@ class Engine(Protocol):
     def end(self, call: Call, result: ToolResult) -> None: ...
     def publish(self, call: Call, result: ToolResult) -> None: ...
     def post(self, conversation: Scope, result: ToolResult) -> None: ...
+    def retract(self, conversation: Scope, result: ToolResult) -> None: ...
 
 
 class Seam:
@@ -85,6 +86,9 @@ class Seam:
 
     def post(self, conversation: Scope, result: ToolResult) -> None:
         self.engine.post(conversation, result)
+
+    def retract(self, conversation: Scope, result: ToolResult) -> None:
+        self.engine.retract(conversation, result)
 
     def cut_short(self, record: CallRecord, begun: bool) -> ToolResult:
         result = self.engine.outcomes.lost(record, begun, record.read_only, record.idempotent)

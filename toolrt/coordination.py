@@ -12,6 +12,7 @@ from toolrt._results.result import Status, ToolResult
 from toolrt._schedule.memory import Remembered
 from toolrt._schedule.policy import Holder, Verdict, decide
 from toolrt._schedule.unknown import (
+    MAX_ALIKE,
     REPLAY_SECONDS,
     CallRecord,
     UnknownCall,
@@ -20,6 +21,7 @@ from toolrt._schedule.unknown import (
 )
 
 __all__ = [
+    "MAX_ALIKE",
     "REPLAY_SECONDS",
     "CallRecord",
     "Claim",
@@ -149,6 +151,9 @@ class Host(Protocol):
 
     def post(self, conversation: Scope, result: ToolResult) -> None:
         """Put a stored result, which this worker has claimed, in a conversation's inbox."""
+
+    def retract(self, conversation: Scope, result: ToolResult) -> None:
+        """Remove a posted result that is no longer true, unless it has been taken."""
 
     def cut_short(self, record: CallRecord, begun: bool) -> ToolResult:
         """Give the result of a dead worker's call that had not ended: `cancelled` or `unknown`."""

@@ -339,11 +339,7 @@ async def test_a_worker_keeps_nothing_once_its_calls_have_ended(start):
         await session.call_all(ToolCall("job", {"n": n % 3}) for n in range(40))
     worker = rt._engine.seam.coordinator._worker
     held = worker.link.jobs, worker.link._cache, worker.lines, worker.openings, worker.inbox._keys
-    assert [*held, worker.link.journal._page_of, worker.link.journal.loose] == [{}] * 4 + [
-        set(),
-        {},
-        {},
-    ]
+    assert [*held, worker.link.journal._page_of, worker.link.journal.loose] == [{}] * 7
 
 
 # Starting and stopping

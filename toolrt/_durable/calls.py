@@ -91,6 +91,7 @@ class Call(Job):
         self._ended: float | None = None  # By the loop's clock.
         self._text: str | None = None
         self._owed: Owed | None = None
+        self._relayed_key: str | None = None  # Where its original's result is in the inbox.
         self._has_replied = self._is_delivered = False
         worker.link.jobs[self] = None
         worker.link.touch(self)
@@ -105,8 +106,11 @@ class Call(Job):
         if claim.result is not None and self._ended is None:
             self._ended, self.stalls = link.loop.time(), 0
             self._leave_line()
-            if self._has_entry and rows.is_named(claim.record.conversation):
-                self._owed = self._worker.inbox.owe(claim.record.conversation, claim.result)
+            inbox, conversation = self._worker.inbox, claim.record.conversation
+            if self._relayed_key is not None:
+                self._owed = inbox.owe_relayed(conversation, claim.result, self._relayed_key)
+            elif self._has_entry and rows.is_named(conversation):
+                self._owed = inbox.owe(conversation, claim.result)
         link.touch(self)
 
     def step(self, draft: Draft) -> None:
@@ -188,7 +192,7 @@ class Call(Job):
         """Wait for the same call on another worker. False if there is none, or it has died."""
         if entry is not None:
             for text in filter(None, (entry.get("reply"), entry.get("result"))):
-                draft.then(self._relay, ToolResult.from_json(text), entry.get("about"))
+                draft.then(self._relay, ToolResult.from_json(text), entry)
             if "result" in entry or entry["follows"] in calls:
                 draft.then(self._following)
                 return True
@@ -271,7 +275,10 @@ class Call(Job):
         entry: Document = {"worker": draft.worker, "record": record, "seat": self._seat}
         if started is not None:
             entry["started"] = started
-        draft.read(self._key).setdefault("calls", {})[self.name] = entry
+        row = draft.read(self._key)
+        row.setdefault("calls", {})[self.name] = entry
+        if "cancelled" in row:  # That was said of this very call, which is now going to run.
+            self._worker.inbox.retract(draft, row["cancelled"]["key"])
         draft.save(self._key)
         self._worker.link.journal.add(self, self._key)
 
@@ -311,9 +318,11 @@ class Call(Job):
             self.claim.follow(True)
         self._leave_line()
 
-    def _relay(self, result: ToolResult, about: str | None) -> None:
+    def _relay(self, result: ToolResult, entry: Document) -> None:
         self._following()
-        self._notice(about)
+        self._notice(entry.get("about"))
+        if result.final:
+            self._relayed_key = entry.get("inbox")
         self.claim.relay(result)
 
     def _unknown(self, about: str) -> None:
@@ -400,8 +409,8 @@ class Call(Job):
             # With no entry and no death, this step has been committed already.
             if entry is not None or self._was_dead:
                 self._store_end(draft, result, calls)
-        if (owed := self._owed) and owed.fate is Fate.HELD and not (owed.owner or owed.has_copy):
-            owed.write(draft, self._dump(result), draft.worker)
+        if (owed := self._owed) and owed.fate is Fate.HELD and owed.needs_row:
+            owed.write(draft, self._dump(result))
         draft.then(self._finish)
 
     def _store_end(self, draft: Draft, result: ToolResult, calls: dict[str, Document]) -> None:
@@ -433,6 +442,8 @@ class Call(Job):
                     entry["reply"] = rows.fit(rows.dump_result(claim.reply), draft.is_full)
                 entry.update(result=rows.fit(self._dump(result), draft.is_full), about=about)
                 draft.size += len(entry["result"])
+                if self._owed is not None and not self._owed.has_copy:
+                    entry["inbox"] = self._owed.key
 
     def _tell_truth(self, draft: Draft, result: ToolResult, is_ok: bool, is_rerun: bool) -> None:
         """Settle the unknown call that this one was taken for, or has run again."""

@@ -12,6 +12,7 @@ from toolrt._durable.draft import Draft
 from toolrt._durable.link import Link
 from toolrt._durable.rows import Document
 from toolrt.coordination import (
+    MAX_ALIKE,
     REPLAY_SECONDS,
     CallRecord,
     Claim,
@@ -75,7 +76,7 @@ class History:
     def close(self, conversation: Scope, session: str) -> None:
         """Note that a session with finished calls has closed normally."""
         key = _closed_row(conversation, session)
-        self._link.begin(lambda draft: draft.put(key, {"until": draft.now + REPLAY_SECONDS}))
+        self._link.write_behind(lambda draft: draft.put(key, {"until": draft.now + REPLAY_SECONDS}))
 
     # Unknown calls
 
@@ -83,9 +84,9 @@ class History:
         self, draft: Draft, key: str, equal: str, claim: Claim
     ) -> tuple[Unresolved, bool] | None:
         """As `meet_unknown`, for the call whose row is `key`."""
-        pointers = draft.read(key).get("unknown")
-        if equal and (more := draft.read(equal).get("unknown")):
-            pointers = more | (pointers or {})
+        pointers = _newest(draft.read(key))
+        if equal and (more := _newest(draft.read(equal))):
+            pointers = list(dict.fromkeys(more + pointers))
         if not pointers:
             return None
         new, unknown = claim.record, []
@@ -144,7 +145,10 @@ class History:
             told = (
                 None if number is None else (link.time(link.loop.time()), link.first_name, number)
             )
-            link.begin(partial(_tell, about, rows.digest(conversation), told))
+            link.write_behind(partial(_tell, about, rows.digest(conversation), told))
+
+    def untell(self, draft: Draft, about: str, conversation: Scope) -> None:
+        _tell(about, rows.digest(conversation), None, draft)
 
     # Housekeeping
 
@@ -166,6 +170,10 @@ class History:
 
 def unresolved(stored: Document) -> Unresolved:
     return Unresolved(rows.load_record(stored["record"]), stored["started"], stored["since"])
+
+
+def _newest(row: Document) -> list[str]:
+    return [*row["unknown"]][-MAX_ALIKE:] if "unknown" in row else []
 
 
 def _closed_row(conversation: Scope, session: str) -> str:

@@ -41,6 +41,7 @@ class Owed(Job):
         self.owner: str | None = None  # The worker's name in its row, once it has one.
         self.is_sent = False  # It may have a row.
         self.has_copy = False  # The store has it under another key.
+        self.is_relayed = False  # Its row is another worker's, so only a receipt changes that.
         self._inbox = inbox
 
     def step(self, draft: Draft) -> None:
@@ -48,27 +49,33 @@ class Owed(Job):
         if self.fate is Fate.RECEIVED or self.has_copy:
             if self.is_sent:
                 draft.put(self.key, {})
-            draft.then(self._saved, owner)
+        elif self.needs_row:
+            # Even to release it. If the answer is lost, nobody can have received it meanwhile.
+            self.write(draft, rows.dump_result(self.result))
             return
-        if self.owner is None:
-            self.write(draft, rows.dump_result(self.result), owner)
         elif owner != self.owner:
-            row = draft.read(self.key)
-            if row.get("owner") == self.owner:  # Else it was erased, or taken from a dead worker.
-                self.write(draft, rows.dump_result(self.result), owner, row["until"])
-            else:
-                draft.then(self._saved, owner)
-        if owner is None:
-            self._inbox.link.notify(draft, rows.prefix("i", self.conversation))
-
-    def write(self, draft: Draft, text: str, owner: str | None, until: float = 0) -> None:
-        row = self._inbox.row(draft, self.conversation, self.result, text, self.order)
-        draft.put(self.key, row | {"owner": owner, "until": until or row["until"]})
+            if owner is None:
+                self._inbox.link.notify(draft, rows.prefix("i", self.conversation))
+            # Unless it was erased, or taken from a dead worker.
+            if not self.is_relayed and (row := draft.read(self.key)).get("owner") == self.owner:
+                text = rows.fit(row["result"], draft.is_full)
+                row.update(result=text, owner=owner, order=self.order)
+                draft.size += len(text)
+                draft.save(self.key)
         draft.then(self._saved, owner)
+
+    @property
+    def needs_row(self) -> bool:
+        return self.owner is None and self.fate is not Fate.RECEIVED and not self.has_copy
+
+    def write(self, draft: Draft, text: str) -> None:
+        row = self._inbox.row(draft, self.conversation, self.result, text, self.order)
+        draft.put(self.key, row | {"owner": draft.worker})
+        draft.then(self._saved, draft.worker)
         self.is_sent = True
 
     def fail(self, error: Exception) -> None:
-        if self.owner is None and self.fate is not Fate.RECEIVED and not self.has_copy:
+        if self.needs_row:
             _log.error("untaken result could not be stored", None, call_id=self.result.call_id)
         self._inbox.drop(self)
 
@@ -77,7 +84,10 @@ class Owed(Job):
             self._inbox.drop(self)
         else:
             self.owner = owner
-            self._inbox.link.release_rows(self)
+            if self.fate is Fate.RELEASED:
+                self._inbox.link.again(self)
+            else:
+                self._inbox.link.release_rows(self)
 
 
 class Inbox:
@@ -94,10 +104,11 @@ class Inbox:
         self._find_dead = find_dead
         self._last = 0.0
         self._owed: dict[int, Owed] = {}  # By the identity of the result, while it is held.
-        self._keys: set[str] = set()  # Of the rows that some `Owed` looks after.
+        self._keys: dict[str, Owed] = {}  # By the key of the row, until that is settled.
         self._sessions: Counter[str] = Counter()
         self._open: dict[str, Scope] = {}  # By the prefix of their rows.
         self._stale: dict[str, Scope] = {}  # Those that may have something to collect.
+        self._in_doubt: set[str] = set()  # A claim of their results may have been committed.
         self._collecting: set[str] = set()
 
     # Results in this worker
@@ -106,8 +117,16 @@ class Inbox:
         if (owed := self._owed.get(id(result))) is None:
             key = key or rows.prefix("i", conversation) + self.link.new_name()
             owed = self._owed[id(result)] = Owed(self, conversation, result, key)
-            self._keys.add(key)
+            self._keys[key] = owed
             self.link.jobs[owed] = None
+        return owed
+
+    def owe_relayed(self, conversation: Scope, result: ToolResult, key: str) -> Owed:
+        """Owe a redelivery's result, which the worker of its original has stored under `key`."""
+        if key in self._keys:
+            return self.owe(conversation, result)
+        owed = self.owe(conversation, result, key)
+        owed.owner, owed.is_sent, owed.is_relayed = self.link.worker, True, True
         return owed
 
     def keep(self, conversation: Scope, result: ToolResult) -> None:
@@ -131,7 +150,7 @@ class Inbox:
     def drop(self, owed: Owed) -> None:
         if self._owed.get(id(owed.result)) is owed:
             del self._owed[id(owed.result)]
-        self._keys.discard(owed.key)
+        self._keys.pop(owed.key, None)
         self.link.finish(owed)
 
     # Rows
@@ -153,12 +172,22 @@ class Inbox:
             "until": draft.now + min(self._host.retention, rows.LONGEST),
         }
 
-    def post(self, draft: Draft, conversation: Scope, name: str, result: ToolResult) -> None:
-        """Leave a result for whichever worker has the conversation open, or next opens it."""
+    def post(self, draft: Draft, conversation: Scope, name: str, result: ToolResult) -> str:
+        """Leave a result for whichever worker has the conversation open, and give its key."""
         prefix = rows.prefix("i", conversation)
         row = self.row(draft, conversation, result, rows.dump_result(result), self.next_in_order())
         draft.put(prefix + name, row)
         self.link.notify(draft, prefix)
+        return prefix + name
+
+    def retract(self, draft: Draft, key: str) -> None:
+        """Remove a posted result that is no longer true, even if this worker has claimed it."""
+        draft.put(key, {})
+        draft.then(self._retracted, key)
+
+    def _retracted(self, key: str) -> None:
+        if (owed := self._keys.get(key)) is not None:
+            self._host.retract(owed.conversation, owed.result)
 
     def withdraw(self, draft: Draft, conversation: Scope, name: str) -> None:
         """Take back what was posted, if the conversation is open here and nobody has claimed it."""
@@ -188,6 +217,8 @@ class Inbox:
         self._sessions[prefix] -= 1
         if not self._sessions[prefix]:
             del self._sessions[prefix], self._open[prefix]
+            if prefix not in self._in_doubt:
+                self._stale.pop(prefix, None)
 
     def wake(self, prefix: str | None) -> None:
         """A conversation may have something to collect; with None, any of them."""
@@ -206,6 +237,8 @@ class Inbox:
         """Claim a conversation's free results. After a failure, it is tried again later."""
         prefix = rows.prefix("i", conversation)
         self._stale.pop(prefix, None)
+        is_in_doubt = prefix in self._in_doubt
+        self._in_doubt.discard(prefix)
         try:
             found = await self._unheld(prefix)
             owners = {owner for row in found.values() if (owner := row.get("owner"))}
@@ -214,9 +247,13 @@ class Inbox:
             free = [key for key, row in found.items() if row.get("owner") in gone]
             free.sort(key=lambda key: found[key]["order"])
             for keys in _in_pages({key: len(found[key]["result"]) for key in free}):
+                is_in_doubt = True
                 await self.link.run(partial(self._claim, conversation, keys, gone))
         except BaseException:
-            self._stale[prefix] = conversation
+            if is_in_doubt:
+                self._in_doubt.add(prefix)
+            if is_in_doubt or prefix in self._open:
+                self._stale[prefix] = conversation
             raise
 
     async def _unheld(self, prefix: str) -> dict[str, Document]:
@@ -252,6 +289,9 @@ class Inbox:
             if not row or row["until"] <= draft.now or key in self._keys:
                 continue
             if row.get("owner") == draft.worker or (is_open and row.get("owner") in gone):
+                if row["about"] and row.get("owner") not in (None, draft.worker):
+                    # The model may have been told, but its history died with that worker.
+                    self._history.untell(draft, row["about"], conversation)
                 row["owner"] = draft.worker
                 draft.save(key)
                 draft.then(self._hand_over, conversation, key, row, draft.worker)

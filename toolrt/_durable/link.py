@@ -88,7 +88,7 @@ class Link:
         listeners: How many conversations are open here.
         edits: How many rows it has tried to write.
         heard: The store's clock at the last answer.
-        back_at: By that clock, when the last outage ended.
+        back_at: By that clock, when the last outage ended or the clock jumped ahead.
     """
 
     on_tick: Callable[[], None]  # Each tenth of a lease while it is busy, and once after.
@@ -108,7 +108,7 @@ class Link:
         self.back_at = float("-inf")
         self.is_closing = self.is_closed = False
         self._timeout = timeout
-        self._serial = self._number = 0
+        self._serial = self._number = self._ticks = 0
         self._offset: float | None = None  # From the loop's clock to the store's.
         self._cache: dict[str, Row] = {}
         self._touched: OrderedDict[Job, None] = OrderedDict()
@@ -158,6 +158,11 @@ class Link:
         elif not (self._is_urgent and self._is_due):
             self.hurry()
 
+    def again(self, job: Job) -> None:
+        """From an effect: have a job take another step, which a flush waits for too."""
+        self._retries.append(job)
+        self.touch(job)
+
     def unwatch(self, job: Job, key: str) -> None:
         if (row := job.rows.get(key)) is not None:
             row.watchers.pop(job, None)
@@ -192,6 +197,10 @@ class Link:
         errand = Errand(self, step)
         self.touch(errand)
         return errand
+
+    def write_behind(self, step: Callable[[Draft], object]) -> None:
+        """Commit a step that nobody waits for, however long the store takes."""
+        self.touch(_PatientErrand(self, step))
 
     async def flush(self) -> None:
         """Wait for the steps that are due by now. Raises StoreError after the timeout."""
@@ -324,11 +333,14 @@ class Link:
                 self.touch(job)
 
     def look_again(self) -> None:
+        self._touch_watchers()
+        self.on_wake(None)
+
+    def _touch_watchers(self) -> None:
         for row in self._cache.values():
             for job in row.watchers:
                 row.asked = None
                 self.touch(job)
-        self.on_wake(None)
 
     # Batches
 
@@ -392,9 +404,11 @@ class Link:
         except BaseException as error:
             self._abandon(draft, isinstance(error, FullError), page)
             raise
-        self._note_answer(answer, sent)
+        has_jumped = self._note_clock(answer.now, sent)
+        self._must_probe = False
         if (lease := answer.changed.get(rows.LEASES + self.worker)) is not None:
-            self._abandon(draft, True, page)
+            # A client that sends a request again finds the lease as its first attempt left it.
+            self._abandon(draft, lease[0] != batch.version, page)
             self._meet_lease(lease[0])
             return
         if is_renewal:
@@ -407,7 +421,8 @@ class Link:
                 self.worker, self._lease_version = self.store.new_name(), ""
         if not (is_probe and self._touched):  # A store may answer probes, and fail all the rest.
             self._note_success()
-        self._conclude(draft, answer, is_renewal and not is_last and self._is_late())
+        is_late = has_jumped or (is_renewal and self._is_late())
+        self._conclude(draft, answer, is_late and bool(self._lease_version))
         self._is_due = self._must_renew or self._is_urgent
 
     def _plan(self, draft: Draft) -> None:
@@ -436,8 +451,8 @@ class Link:
             page, paged = f"{rows.journal(self.worker)}{self._number}", list(self.journal.loose)
             batch.writes.append((0, page, rows.dump({"rows": loose}), None))
             loose = []
-        lease = None if is_last else rows.dump({"until": now + self.lease, "rows": loose})
-        batch.writes.append((0, rows.LEASES + self.worker, lease, None))
+        lease = rows.dump({"until": now + self.lease, "seconds": self.lease, "rows": loose})
+        batch.writes.append((0, rows.LEASES + self.worker, None if is_last else lease, None))
         return page, paged
 
     async def _send(self, batch: Batch) -> Answer:
@@ -447,15 +462,17 @@ class Link:
         finally:
             self._is_asking = False
 
-    def _note_answer(self, answer: Answer, sent: float) -> None:
-        self.heard = answer.now
+    def _note_clock(self, now: float, sent: float) -> bool:
+        """True if the store's clock has jumped ahead, and so cut every lease short."""
+        self.heard = now
         # The store read its clock at some time between the request and now.
-        most, least = answer.now - sent, answer.now - self.loop.time()
+        most, least = now - sent, now - self.loop.time()
+        has_jumped = self._offset is not None and least > self._offset + self.lease * TICK
         if self._offset is None or not least - 0.005 <= self._offset <= most:
             self._offset = most
-        if self._must_probe and self._is_down:
-            self.back_at = answer.now
-        self._must_probe = False
+        is_back = has_jumped or (self._must_probe and self._is_down)
+        self.back_at = now if is_back else min(self.back_at, now)
+        return has_jumped
 
     def _note_success(self) -> None:
         self._has_moved, self._is_full = True, False
@@ -465,7 +482,7 @@ class Link:
             _log.warning("the store is back")
 
     def _conclude(self, draft: Draft, answer: Answer, is_late: bool) -> None:
-        """`is_late` says that the worker was paused, so that the answer may no longer hold."""
+        """`is_late` says that the lease may have run out, so that the answer no longer holds."""
         self._sending = []
         watchers, self._answered = draft.absorb(answer), draft.batch.version
         passed, retries = [], []
@@ -558,8 +575,11 @@ class Link:
                 self._has_lapsed = True
                 for job in list(self.jobs):
                     job.lose(False)
+        self._ticks += 1
         if self._is_deaf:
             self.look_again()
+        elif not self._ticks % round(1 / TICK):  # A wake-up can vanish with no sign of a fault.
+            self._touch_watchers()
         self.on_tick()
 
     def _is_late(self) -> bool:
@@ -609,6 +629,11 @@ class Errand(Job, Generic[T]):
         self._link.finish(self)
         if not self._outcome.done():
             self._outcome.set_result(outcome)
+
+
+class _PatientErrand(Errand[object]):
+    def stall(self) -> None:
+        pass
 
 
 def _on_key(step: Callable[[Draft, str], object], key: str, draft: Draft) -> None:

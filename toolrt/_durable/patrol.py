@@ -17,7 +17,7 @@ from toolrt._durable.inbox import Inbox
 from toolrt._durable.link import RENEW_AT, STALLS_TO_TIMEOUT, Link
 from toolrt._durable.rows import Document
 from toolrt._durable.store import UnfitError
-from toolrt.coordination import Host
+from toolrt.coordination import REPLAY_SECONDS, Host
 
 EVERY_INBOX = "*"  # A wake-up: a dead worker may have held any conversation's results.
 CUT_SHORT = ".cut"  # After a call's name, names its report in the inbox.
@@ -31,6 +31,7 @@ class Patrol:
         self._host = host
         self._history = history
         self._alive: dict[str, float] = {}  # When each other worker's lease runs out.
+        self._ends: dict[tuple[str, float], float] = {}  # See `_end_of`.
         self._suspects: dict[str, dict[str, None]] = {}  # The rows where unknown workers were met.
         self._waiting: dict[Job, None] = {}  # For the next round, as are these.
         self._callers: list[asyncio.Future[StoreError | None]] = []
@@ -116,28 +117,33 @@ class Patrol:
     async def _check_leases(self, suspects: dict[str, dict[str, None]]) -> None:
         link, began = self._link, self._link.loop.time()
         leases, alive = await link.read_all(rows.LEASES), {}
+        current = {(key, lease["until"]) for key, lease in leases.items()}
+        self._ends = {renewal: end for renewal, end in self._ends.items() if renewal in current}
         for key, lease in leases.items():
             worker = key.removeprefix(rows.LEASES)
             if worker == link.worker:
                 continue
-            if self._end_of(lease) <= link.heard:
+            if self._end_of(key, lease) <= link.heard:
                 lease = await link.run(partial(self._mark_dead, key))
             if lease.get("dead"):
                 await self._recover(worker, lease["rows"])
             elif lease:
-                alive[worker] = self._end_of(lease)
+                alive[worker] = self._end_of(key, lease)
         for worker, keys in suspects.items():
             if rows.LEASES + worker not in leases:
                 await link.run_each(partial(self._clear, worker), list(keys))
         self._alive, self._looked = alive, began
 
-    def _end_of(self, lease: Document) -> float:
-        until: float = lease["until"]
-        return max(until, self._link.back_at + self._link.lease * _GRACE)
+    def _end_of(self, key: str, lease: Document) -> float:
+        link, renewal = self._link, (key, lease["until"])
+        # Even if the clock is set back, it ends within its length of being seen.
+        end: float = min(self._ends.get(renewal, lease["until"]), link.heard + lease["seconds"])
+        self._ends[renewal] = end
+        return max(end, link.back_at + link.lease * _GRACE)
 
     def _mark_dead(self, key: str, draft: Draft) -> Document:
         lease = draft.read(key)
-        if lease and not lease.get("dead") and self._end_of(lease) <= self._link.heard:
+        if lease and not lease.get("dead") and self._end_of(key, lease) <= self._link.heard:
             lease["dead"] = True
             draft.save(key)
         return lease
@@ -185,7 +191,9 @@ class Patrol:
             about = self._history.add_unknown(draft, key, name, entry["record"], entry["started"])
             self._history.notice(conversation, record.call_id, about)
         if rows.is_named(conversation):
-            self.inbox.post(draft, conversation, name + CUT_SHORT, result)
+            report = self.inbox.post(draft, conversation, name + CUT_SHORT, result)
+            if result.status is Status.CANCELLED:
+                draft.read(key)["cancelled"] = {"key": report, "until": draft.now + REPLAY_SECONDS}
         fields = _log.naming(record.name, record.call_id, *conversation[:2])
         fields["status"] = result.status.value
         draft.then(partial(_log.warning, "call cut short by its worker's death", **fields))

@@ -1,9 +1,10 @@
 """What is stored. Every value is the JSON of `[VERSION, document]`.
 
-    l:<worker>                  a lease: `until`, `rows` (where it has entries), `dead`
+    l:<worker>                  a lease: `until`, `seconds`, `rows` (where it has entries), `dead`
     j:<worker>:<page>           more of those `rows`
     c:<conversation>:<id>:<request>
-                                `calls` in flight, the `done` one, and `unknown` ones
+                                `calls` in flight, the `done` one, `unknown` ones, and the
+                                report that a death has `cancelled` one
     k:<conversation or ->:<key> the `seats` under a key, what is `remembered`, and `unknown` calls
     o:<key>                     what toolrt 0.2.0 `remembered`
     u:<idempotency key>         an unknown call: `name`, `record`, `started`, `since`, `told`
@@ -13,8 +14,8 @@
 `calls` and `seats` hold entries by name, oldest first, and each names its `worker`. A call's entry
 has its `record`, its `seat`, `started` once it may have begun, and `replied`. The entry of a
 redelivery `follows` another and that of a cancel `cancels` one, whose worker writes its `reply`,
-`status` and `result` there. `firm` marks a call that cannot be stopped. `unknown` maps the keys of
-unknown calls to their expiry.
+`status` and `result` there, and the result's key in the `inbox`. `firm` marks a call that cannot be
+stopped. `unknown` maps the keys of unknown calls to their expiry.
 """
 
 import json
@@ -135,7 +136,7 @@ def seal(document: Document, now: float, worker: str) -> tuple[str | None, float
                 is_held = True
                 is_shared = is_shared or entry["worker"] != worker
             is_over = not value
-        elif part in ("done", "remembered"):
+        elif part in ("done", "remembered", "cancelled"):
             is_over = value["until"] <= now
             until = max(until, value["until"])
         elif part == "unknown":

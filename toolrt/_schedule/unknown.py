@@ -13,7 +13,7 @@ from toolrt._shedding import to_shed
 # For this long, the same id, name and arguments are taken to be a replay of the same call.
 REPLAY_SECONDS = 600.0
 # A tool that is down can leave thousands of equal unknown calls. The newest speak for the rest.
-_MAX_ALIKE = 16
+MAX_ALIKE = 16
 
 
 @dataclass(slots=True)
@@ -151,7 +151,7 @@ class UnknownCalls:
         """As `meet_unknown`."""
         alike: dict[str, Unresolved] = {}
         for key in _index_keys(new):
-            newest = islice(reversed(self._index.get(key, {}).items()), _MAX_ALIKE)
+            newest = islice(reversed(self._index.get(key, {}).items()), MAX_ALIKE)
             alike.update(reversed([*newest]))
         met = meet_unknown(new, self._unexpired(alike), self._clock(), turn_began)
         if met is not None and not met[1]:

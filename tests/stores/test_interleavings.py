@@ -1,0 +1,274 @@
+"""Races, lost answers and clock jumps, placed exactly: a store in memory, in virtual time."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from functools import wraps
+
+import pytest
+
+from tests.probe import CANCELLABLE, Probe
+from tests.stores.places import intercept, link_of
+from toolrt import OutcomeUnknown, Runtime, ToolCall, keep_results, tool
+from toolrt._durable import memory
+from toolrt._durable.memory import MemoryCoordinator, MemoryStore
+from toolrt.testing import run_virtual
+
+JOB = ToolCall("job", {"n": 1}, "c")
+LEASE = 10
+
+
+class Fleet(AsyncExitStack):
+    def __init__(self):
+        super().__init__()
+        self.store = MemoryStore(latency=0.001)
+
+    async def start(self, *tools):
+        runtime = Runtime(tools, coordinator=MemoryCoordinator(self.store, lease=LEASE))
+        await runtime.start()
+        self.push_async_callback(runtime.aclose, timeout=0)
+        await asyncio.sleep(1)
+        return runtime
+
+    async def open(self, runtime, **options):
+        session = runtime.session("s", **options)
+        await session.start()
+        return session
+
+
+def simulated(test):
+    """Run a test in virtual time, with a `Fleet` as its `fleet`."""
+
+    @wraps(test)
+    def run(fleet, **fixtures):
+        async def main():
+            async with fleet, asyncio.timeout(30 * LEASE):
+                await test(fleet, **fixtures)
+
+        run_virtual(main())
+
+    return run
+
+
+@pytest.fixture
+def fleet():
+    return Fleet()
+
+
+async def taken(session):
+    await asyncio.sleep(0.1)
+    return [(each.call_id, each.status) for each in session.take_updates()]
+
+
+async def left_for(runtime):
+    async with runtime.session("s") as session:
+        return await taken(session)
+
+
+@simulated
+async def test_a_session_gets_what_one_that_closes_beside_it_releases(fleet):
+    a = await fleet.start(tool(lambda n: n, name="job"))
+    first = await fleet.open(a)
+    first.submit("job", {"n": 2}, call_id="untaken")
+    await asyncio.sleep(1)
+    await a.unknown_calls()  # The leases have just been seen, so a session opens at once.
+    a.submit(JOB)  # While its batch is out, the release and the look for results gather in one.
+    await asyncio.sleep(0.0001)
+    closing = asyncio.create_task(first.aclose())
+    await asyncio.sleep(0.0001)
+    second = await fleet.open(a)
+    await closing
+    assert await taken(second) == [("untaken", "ok")]
+
+
+@pytest.mark.parametrize("how", ["lost", "sent again", "late"])
+@simulated
+async def test_a_release_whose_answer_goes_astray_comes_once(fleet, how):
+    a, b = await fleet.start(), await fleet.start()
+    there = await fleet.open(b)
+    async with (await fleet.start(tool(lambda n: n, name="job"))).session("other") as other:
+        result = await other.call(JOB)
+    async with a.session("s") as here:
+        pass
+
+    async def astray(commit, batch):
+        undo()
+        answer = await commit(batch)
+        await asyncio.sleep(0.8 * LEASE if how == "late" else 0.1)
+        got.extend(await taken(there))
+        await asyncio.sleep(0.1)
+        if how == "lost":
+            raise ConnectionError
+        return await commit(batch) if how == "sent again" else answer
+
+    got, undo = [], intercept(a, astray)
+    link_of(a)._timeout = 3 * LEASE
+    here.put_back([result])
+    await asyncio.sleep(LEASE)
+    assert got + await taken(there) == [("c", "ok")]
+
+
+@simulated
+async def test_a_batch_that_a_client_sends_again_leaves_nothing_behind(fleet):
+    probe = Probe()
+    a = await fleet.start(probe.tool)
+
+    async def twice(commit, batch):
+        if batch.writes:
+            undo()
+            await commit(batch)
+        return await commit(batch)
+
+    undo = intercept(a, twice)
+    probe.finish(*range(40))
+    await a.call_all([ToolCall("job", {"n": n, "key": str(n)}) for n in range(40)])
+    await asyncio.sleep(LEASE)
+    assert fleet.store.rows == {}
+
+
+@simulated
+async def test_a_clock_that_jumps_ahead_kills_no_living_worker(fleet, monkeypatch):
+    probe = Probe(flags=CANCELLABLE)
+    a, b = await fleet.start(probe.tool), await fleet.start()
+    monkeypatch.setattr(memory, "EPOCH", memory.EPOCH + 3600)  # As when a laptop wakes.
+    handle = a.submit(JOB)
+    await probe.started(1)
+    assert await b.unknown_calls() == []
+    probe.finish(1)
+    assert (await handle.result()).status == "ok"
+
+
+@simulated
+async def test_a_clock_that_jumps_back_keeps_no_dead_worker_alive(fleet, monkeypatch):
+    victim, survivor = Probe(on_duplicate="queue"), Probe(on_duplicate="queue")
+    a, b = await fleet.start(victim.tool), await fleet.start(survivor.tool)
+    a.submit(JOB)
+    await victim.started(1)
+    a.coordinator.cut_off()
+    victim.finish(1)
+    monkeypatch.setattr(memory, "EPOCH", memory.EPOCH - 3600)
+    async with asyncio.timeout(1.5 * LEASE):
+        assert (await b.call("job", {"n": 1})).status == "unknown"
+
+
+@simulated
+async def test_a_wake_up_that_vanishes_hangs_no_call(fleet):
+    probe = Probe(on_duplicate="queue")
+    a, b = await fleet.start(probe.tool), await fleet.start(probe.tool)
+    fleet.store.listeners.clear()  # As behind a pooler, or if the sender may not publish.
+    a.submit(JOB)
+    await probe.started(1)
+    waiting = b.submit("job", {"n": 1})
+    await asyncio.sleep(1)
+    probe.finish(1)
+    async with asyncio.timeout(1.5 * LEASE):
+        assert (await waiting.result()).status == "ok"
+
+
+@simulated
+async def test_sessions_that_come_and_go_in_an_outage_leave_nothing(fleet):
+    a = await fleet.start()
+    a.coordinator.cut_off()
+    for n in range(5):
+        async with a.session(str(n)):
+            pass
+    await asyncio.sleep(LEASE)
+    assert a.coordinator._worker.inbox._stale == {}
+
+
+@simulated
+async def test_a_normal_close_in_an_outage_still_counts(fleet):
+    job = tool(lambda n: n, name="job")
+    a, b = await fleet.start(job), await fleet.start(job)
+    async with a.session("s") as session:
+        await session.call(JOB)
+        await asyncio.sleep(1)
+        a.coordinator.cut_off()
+    await asyncio.sleep(3)
+    a.coordinator.reconnect()
+    await asyncio.sleep(1)
+    async with b.session("s") as session:
+        assert (await session.call(JOB)).reused_from is None
+
+
+@simulated
+async def test_a_repeat_reads_only_the_newest_unknown_calls(fleet):
+    @tool(on_duplicate="queue")
+    async def pay():
+        raise OutcomeUnknown("No answer.")
+
+    async def count(commit, batch):
+        sizes.append(len(batch.checks))
+        return await commit(batch)
+
+    a, sizes = await fleet.start(pay), []
+    intercept(a, count)
+    for _ in range(40):
+        await a.call("pay")
+    assert len(await a.unknown_calls()) == 40
+    assert max(sizes) < 25
+
+
+@simulated
+async def test_an_unknown_that_a_crash_kept_from_the_history_has_not_been_told(fleet):
+    runs = []
+
+    @tool(on_duplicate="queue")
+    async def pay():
+        runs.append(1)
+        raise OutcomeUnknown("No answer.")
+
+    a, b = await fleet.start(pay), await fleet.start(pay)
+    session = await fleet.open(a)
+    with keep_results(session):
+        await session.call("pay")
+        await asyncio.sleep(1)
+        a.coordinator.cut_off()
+    await asyncio.sleep(1.5 * LEASE)
+    assert (await (await fleet.open(b)).call("pay")).status == "unknown"
+    assert runs == [1]
+
+
+@pytest.mark.parametrize("retry_after", [1, 2 * LEASE])
+@simulated
+async def test_cancelled_is_not_said_of_a_call_that_its_retry_has_run(fleet, retry_after):
+    victim, survivor = Probe(max_concurrency=1), Probe()
+    a, b = await fleet.start(victim.tool), await fleet.start(survivor.tool)
+    a.submit("job", {"n": 0})
+    (await fleet.open(a)).submit(JOB)
+    await asyncio.sleep(1)
+    a.coordinator.cut_off()
+    survivor.finish(1)
+    await asyncio.sleep(retry_after)
+    async with b.session("s") as session:
+        assert (await session.call(JOB)).status == "ok"
+        assert await taken(session) == []
+    assert await left_for(b) == []
+    victim.finish(0)
+
+
+@pytest.mark.parametrize("retries", [1, 2])
+@pytest.mark.parametrize("in_background", [False, True])
+@simulated
+async def test_a_result_comes_once_however_often_its_call_was_sent(fleet, retries, in_background):
+    probe = Probe()
+    workers = [await fleet.start(probe.tool) for _ in range(retries + 1)]
+
+    async def request(worker):
+        async with worker.session("s", detach=True) as session:
+            return await session.call(JOB)
+
+    requests = [asyncio.create_task(request(workers[0]))]
+    await probe.started(1)
+    if in_background:
+        await probe.contexts[1].update("busy")
+    for worker in workers[1:]:
+        await asyncio.sleep(1)
+        requests[-1].cancel()  # Its client has given up.
+        requests.append(asyncio.create_task(request(worker)))
+    await asyncio.sleep(1)
+    probe.finish(1)
+    assert (await requests[-1]).status == ("running" if in_background else "ok")
+    await asyncio.wait(requests)
+    await asyncio.sleep(1)
+    assert await left_for(workers[0]) == ([("c", "ok")] if in_background else [])
+    assert probe.starts == [1]
