@@ -58,8 +58,9 @@ class Seam:
         if self.started:
             self.started = False
             await self.coordinator.aclose()
-            for claim in self.claims.values():  # Abandoned bodies, whose end no store will hear of.
+            for claim in list(self.claims.values()):  # No store will hear how these end.
                 claim.changed = claim.deliver
+                claim.deliver()
 
     def claim(self, call: Call) -> None:
         claim = self.claims[call] = CallClaim(call, self)

@@ -28,6 +28,7 @@ Fault: TypeAlias = tuple[int, str]  # The promise's number, and how it was broke
 
 SLACK = 1e-5  # The loop runs timers that are this close as one.
 STOPPED = {Status.CANCELLED, Status.REPLACED, Status.TIMED_OUT}
+_FROM_A_STORE = {Status.OK, Status.UNKNOWN, Status.REJECTED, Status.NEEDS_CONFIRMATION}
 _DEFAULTS = {
     name: parameter.default for name, parameter in inspect.signature(Runtime).parameters.items()
 }
@@ -45,7 +46,9 @@ class Facts:
         for receipt in log.receipts:
             self.received.setdefault(id(receipt.result), receipt)
         # The calls that were ever in flight, each with its tool.
-        self.admitted = {call: call.tool for call in log.calls if call.tool and _admitted(call)}
+        self.admitted = {
+            call: call.tool for call in log.calls if call.tool and _admitted(call, log)
+        }
         # For each redelivery, the calls that it may have joined.
         self.originals = {d: list(self.twins(d)) for d in log.deliveries if d.call is None}
 
@@ -191,7 +194,9 @@ def equal(one: CallRecord, other: CallRecord) -> bool | None:
     )
 
 
-def _admitted(call: CallRecord) -> bool:
+def _admitted(call: CallRecord, log: Log) -> bool:
+    if log.lease and call.finals and (status(call) in _FROM_A_STORE or call.finals[0].reused_from):
+        return True
     # Nothing comes between a call's arrival and an immediate answer.
     waited = call.killed or call.finished.order > call.arrived.order + 1
     return waited or call.started is not NEVER or bool(call.spans) or status(call) in STOPPED

@@ -95,6 +95,7 @@ def _may_be_lost(call: CallRecord) -> bool:
 def _run(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
     """Nothing that came before should have kept a body from running."""
     earlier = [c for c in facts.admitted if c.tool is tool and c.spans and c.started < call.started]
+    earlier.sort(key=lambda old: old.started)
     policy, time = tool.on_duplicate, call.started.time
     for old in earlier:
         met = old.started.time < call.arrived.time < min(old.ended, old.finished).time
@@ -158,10 +159,14 @@ def _is_twin(call: CallRecord, old: CallRecord) -> bool:
 
 
 def _excludes(call: CallRecord, old: CallRecord) -> bool:
-    is_confirmed = (
-        call.tool is not None and call.tool.on_duplicate == "confirm" and repeats.confirmed(call)
+    """Whether the policy keeps two calls apart. Under `confirm`, the later one decides."""
+    later = [
+        each for each in (call, old) if each.arrived.time == max(call.arrived, old.arrived).time
+    ]
+    asks = call.tool is not None and call.tool.on_duplicate == "confirm"
+    return bool(duplicates(call, old)) and not (
+        asks and any(map(repeats.confirmed, [call, *later]))
     )
-    return bool(duplicates(call, old)) and not is_confirmed
 
 
 def _knew(facts: Facts, call: CallRecord, old: CallRecord) -> bool:
@@ -186,10 +191,9 @@ def _unrun(facts: Facts, call: CallRecord, tool: AnyTool) -> str | None:
     """Say what is wrong with the result of a call that had no body, if anything is."""
     final, time = call.finals[0], call.finished.time
     originals = _originals(facts, call)
-    if any(
-        _copies(final, other) or (abandoned(other) and final.reused_from is None)
-        for other in originals
-    ):
+    if final.reused_from is None and any(_may_be_of(final, other) for other in originals):
+        return None
+    if any(_copies(final, other) for other in originals):
         return None
     others = [
         c for c in facts.admitted if c is not call and c.tool is tool and c.arrived.time <= time
