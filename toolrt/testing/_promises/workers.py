@@ -163,10 +163,20 @@ def _excludes(call: CallRecord, old: CallRecord) -> bool:
     later = [
         each for each in (call, old) if each.arrived.time == max(call.arrived, old.arrived).time
     ]
+    if _is_promised(call, old):
+        return True
     asks = call.tool is not None and call.tool.on_duplicate == "confirm"
     return bool(duplicates(call, old)) and not (
         asks and any(map(repeats.confirmed, [call, *later]))
     )
+
+
+def _is_promised(call: CallRecord, other: CallRecord) -> bool | None:
+    """Whether `remember` alone keeps two calls apart, as one's worker may be dead already."""
+    tool = call.tool
+    if tool is None or tool.on_duplicate != "allow" or not tool.remember or tool.read_only:
+        return False
+    return call.worker is not other.worker and equal(call, other)
 
 
 def _knew(facts: Facts, call: CallRecord, old: CallRecord) -> bool:
@@ -285,14 +295,14 @@ def _wait(facts: Facts, call: CallRecord, tool: AnyTool) -> Iterator[Fault]:
     if since == until:
         return
     gone = {other: _gone(facts, other) for other in facts.admitted if other is not call}
-    originals = _originals(facts, call)
+    ahead = _originals(facts, call) + [c for c in gone if _is_promised(call, c) is not False]
     for time in sorted(t for t in {since, *gone.values()} if since <= t < until):
         present = [other for other, end in gone.items() if other.arrived.time <= time < end]
         here = [other for other in present if other.worker is call.worker]
         going = [other for other in here if other.started.time <= time]
         waits = tool.on_duplicate in ("queue", "replace")
         if not (
-            any(c in originals or (waits and duplicates(call, c) is not False) for c in present)
+            any(c in ahead or (waits and duplicates(call, c) is not False) for c in present)
             or limits.is_held(facts, call, tool, here, going)
             or limits.is_barred(facts, call, time)
         ):
