@@ -390,8 +390,8 @@ class Call:
 
     @property
     def own_key(self) -> str:
-        """Its idempotency key, unless it inherits one."""
-        return unique_name(self.number)
+        """Its idempotency key, unless it inherits one. Hashed, so that no typo gives another."""
+        return digest(unique_name(self.number))
 
     def lineage(self) -> list[Call]:
         """This call and its ancestors, nearest first, as far up as they are still running."""

@@ -142,7 +142,7 @@ class Runtime(Session[UserData]):
             max_in_flight: Calls that the conversation may have in flight.
         """
         check_count("max_in_flight", max_in_flight)
-        _check_names(id, tenant)
+        id, tenant = _as_name(id), _as_name(tenant)
         scope: Scope = (tenant, None, unique_name(next_number())) if id is None else (tenant, id)
         conversation, catalog = self._engine.conversation(scope), self._state.catalog
         userdata = self.userdata if userdata is _INHERIT else userdata
@@ -215,7 +215,7 @@ class Runtime(Session[UserData]):
 
         Calls in flight go on, and their results are kept.
         """
-        _check_names(id, tenant)
+        id, tenant = _as_name(id), _as_name(tenant)
         coordinator = self._coordinator()
         conversation = self._engine.conversation((tenant, id))
         self._engine.inbox.forget(conversation)
@@ -250,7 +250,10 @@ class Runtime(Session[UserData]):
             await self._sessions.await_close(lifetime.done, self._engine.calls)
 
 
-def _check_names(id: object, tenant: object) -> None:
-    """A store cannot hold a UUID, and 7 would be another conversation than "7"."""
-    if not (id is None or isinstance(id, str)) or not (tenant is None or isinstance(tenant, str)):
-        raise TypeError(f"id and tenant must be text, not {id!r} and {tenant!r}. Use str().")
+def _as_name(name: Any) -> Any:
+    """A number or a UUID names the same tenant or conversation as its text does."""
+    if name is None or isinstance(name, str):
+        return name
+    if isinstance(name, int) or type(name).__name__ == "UUID":
+        return str(name)
+    raise TypeError(f"A tenant or an id must be text, not {name!r}. Use str().")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import uuid
 import weakref
 from contextlib import suppress
 
@@ -59,6 +60,13 @@ async def test_a_result_reaches_its_own_conversation_s_next_session_once():
         assert await taken(rt, "chat", tenant="shop") == []
         closed = await leave(rt, "chat")
         assert (contents(closed), await taken(rt, "chat")) == (["left"], [])
+
+
+@virtual
+async def test_a_number_or_a_uuid_names_the_same_conversation_as_its_text():
+    async with Runtime([echo]) as rt:
+        await leave(rt, id := uuid.UUID(int=1), tenant=7)
+        assert await taken(rt, str(id), tenant="7") == ["left"]
 
 
 @virtual

@@ -4,7 +4,6 @@ import asyncio
 import copy
 import logging
 import pickle
-import uuid
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -92,8 +91,7 @@ def test_a_wrong_resource_fails_when_it_is_defined():
         (ValueError, "per_tenant", lambda: tool(work, max_concurrency_per_tenant=0)),
         (ValueError, "retention", lambda: Runtime(retention=0)),
         (TypeError, "SQLiteCoordinator", lambda: Runtime(coordinator="calls.db")),
-        (TypeError, r"Use str\(\)", lambda: Runtime().session(uuid.uuid4())),
-        (TypeError, r"Use str\(\)", lambda: Runtime().session("chat", tenant=7)),
+        (TypeError, r"Use str\(\)", lambda: Runtime().session("chat", tenant=object())),
     ]:
         with pytest.raises(error, match=match):
             define()
