@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from toolrt import _log
-from toolrt._arguments import InvalidArguments, as_text, identity, parse_object
+from toolrt._arguments import InvalidArguments, as_text, digest, identity, parse_object
 from toolrt._define.options import DuplicateScope
 from toolrt._define.tool import AnyTool
 from toolrt._events import Subscription

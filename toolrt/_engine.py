@@ -495,7 +495,8 @@ class Engine:
     def overdue(self, call: Call) -> None:
         """Answer for a body that has timed out, and has not stopped."""
         if not call.concluded:
-            result = self.outcomes.say(call, Status.TIMED_OUT, "overdue")
+            text = "overdue_read_only" if call.tool.read_only else "overdue"
+            result = self.outcomes.say(call, Status.TIMED_OUT, text)
             result.final = False
             self.answer(call, result)
 

@@ -179,3 +179,11 @@ async def test_the_coroutine_that_a_plain_function_gives_can_be_cancelled():
     async with Runtime([waiting]) as rt:
         reply = await rt.call("wait")
         assert (reply.status, reply.final, now()) == ("timed_out", True, 10)
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+@virtual
+async def test_only_a_tool_with_side_effects_is_said_to_be_able_to_take_effect(read_only):
+    async with Runtime([tool(work, timeout=1, read_only=read_only)]) as rt:
+        reply = await rt.call("work", {"seconds": 2})
+    assert (reply.final, "may still take effect" in reply.content) == (False, not read_only)

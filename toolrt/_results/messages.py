@@ -44,7 +44,8 @@ class Messages:
     own_call: Template = "id {other_id}"
     foreign_call: Template = "a call from another conversation"
     rejected: Template = (
-        "{name} did not run, because it is already in progress ({other}). Wait for that result."
+        "{name} did not run, because it is already in progress ({other}). Wait for that result, "
+        "and call again only if this call was for something else."
     )
     not_cancellable: Template = (
         "{name} did not run. It is already in progress ({other}), and that call cannot be "
@@ -98,6 +99,7 @@ class Messages:
     overdue: Template = (
         "{name} timed out, but could not be stopped and may still take effect. Do not retry."
     )
+    overdue_read_only: Template = "{name} timed out. If it does finish, its result will follow."
     waited_too_long: Template = (
         "{name} timed out while it waited for its turn. It never started, and can be called again."
     )
