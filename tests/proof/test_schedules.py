@@ -10,7 +10,7 @@ from tests.effort import cases
 from tests.proof import schedules
 from toolrt import CallProgress, Status, ToolFlag
 from toolrt._run import shortcuts
-from toolrt.testing import Call, Cancel, Close, Wait
+from toolrt.testing import Call, Cancel, Close, Reopen, TakeUpdates, Tick, Wait
 
 
 def test_the_promises_hold_under_seeded_schedules():
@@ -29,9 +29,11 @@ def call(does, id="c1", name="a", key=0, **more):
     return Call(name, {"key": key, "does": does}, id=id, **more)
 
 
-def play(steps, *, listeners=(), session=(), runtime=(), **options):
+def play(steps, *, listeners=(), session=(), runtime=(), workers=0, **options):
     tools = [schedules.BASE.replace(name="a", **options)]
-    schedule = schedules.Schedule(tools, {"s1": dict(session)}, steps, dict(runtime), listeners)
+    schedule = schedules.Schedule(
+        tools, {"s1": dict(session)}, steps, dict(runtime), listeners, None, workers
+    )
     return [result.status for result in schedule.check().results()]
 
 
@@ -56,6 +58,13 @@ def test_a_listener_interrupts_on_the_first_update():
             host.sessions["s1"].interrupt()
 
     assert play([call("update sleep")], flags=ToolFlag.CANCELLABLE, listeners=[interrupt]) == ["ok"]
+
+
+@pytest.mark.parametrize("ticks", range(12, 20, 2))
+def test_a_session_opens_while_the_last_one_releases_a_result(ticks):
+    steps = [call("", via="submit"), call("tick tick", "c2"), Tick(ticks), Close(timeout=0)]
+    steps += [Reopen(), Wait(3), TakeUpdates()]
+    assert play(steps, on_duplicate="queue", workers=1)[0] == "ok"
 
 
 @settings(max_examples=cases(20, full=200))

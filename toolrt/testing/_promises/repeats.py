@@ -176,7 +176,7 @@ def _after_unknown(
             for old in olds
         ):
             yield 6, f"{call} is unknown, but it repeats no call whose outcome is."
-    elif call.started is not NEVER:
+    elif call.started is not NEVER and not _may_be_dropped(facts, tool):
         for old in olds:
             knew = old.finished < call.arrived or old.finished.time < call.started.time
             still = call.started.time < min(
@@ -185,6 +185,12 @@ def _after_unknown(
             )
             if (knew or _knew(call, old)) and still and is_barred(facts, call, tool, old):
                 yield 9, f"{call} ran, although it repeats {old}, whose outcome is unknown."
+
+
+def _may_be_dropped(facts: Facts, tool: AnyTool) -> bool:
+    """Past `max_remembered`, unknown calls are dropped unless their tool has `remember`."""
+    count = sum(bool(call.spans) and status(call) is Status.UNKNOWN for call in facts.admitted)
+    return not tool.remember and count > facts.options["max_remembered"]
 
 
 def _known_at(facts: Facts, call: CallRecord) -> float:
@@ -240,7 +246,8 @@ def _keys(facts: Facts) -> Iterator[Fault]:
             and equal(call, olds[0]) is not False
         ):
             yield 9, f"{call} ran with the idempotency key of {olds[0]}."
-        for family in by_key.values() if is_idempotent and not olds else ():
+        must_inherit = is_idempotent and not _may_be_dropped(facts, facts.admitted[call])
+        for family in by_key.values() if must_inherit and not olds else ():
             if family and _is_unsettled(facts, family, call) and equal(call, family[0]):
                 yield 9, f"{call} repeats {family[0]}, but has a new idempotency key."
         olds.append(call)

@@ -318,7 +318,9 @@ def _inbox(facts: Facts, calls: list[CallRecord], receipts: list[Receipt]) -> It
             yield 2, f"No call of its conversation ended with {receipt.result}."
     for call in calls:
         if _is_owed(facts, call):
-            got = [receipt for receipt in finals if _may_be_of(receipt.result, call)]
+            # A redelivery of a killed call answers for it, as the model sees only one call.
+            same = [c for c in calls if c is call or (call.killed and redelivers(c.delivery, call))]
+            got = [r for r in finals if any(_may_be_of(r.result, each) for each in same)]
             if not got:
                 yield 8, f"Nobody received the final result of {call}."
             elif len(calls) == 1 and _was_late(facts, call, got[0]):
