@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from toolrt._durable.coordinator import StoreCoordinator
 from toolrt._durable.store import (
@@ -21,6 +20,7 @@ from toolrt._durable.store import (
     Store,
     UnfitError,
     check_format,
+    check_password,
     missing,
 )
 from toolrt._extras import requires_extra
@@ -40,7 +40,8 @@ _UNFIT = (
     asyncpg.ClientConfigurationError,
 )
 
-# A batch is one statement, so a worker that is paused holds no lock.
+# A batch is one statement that commits before it answers. So a worker that is paused holds no lock,
+# even if it leaves a large answer unread.
 _SCHEMA = f"""
 CREATE TABLE @_rows (
     key text COLLATE "C" PRIMARY KEY, version text NOT NULL, expiry float8, value text NOT NULL
@@ -50,11 +51,12 @@ COMMENT ON TABLE @_rows IS 'toolrt format {FORMAT}';
 CREATE SEQUENCE @_fences INCREMENT {FENCES} OWNED BY @_rows.key;
 SELECT setval('@_fences', (extract(epoch FROM now()) * 1e6)::bigint);
 
-CREATE OR REPLACE FUNCTION @_commit(
+CREATE OR REPLACE PROCEDURE @_commit(
     new_version text, check_groups int[], check_keys text[], check_versions text[],
     groups int[], keys text[], new_values text[], expiries float8[],
     wakes text[], lows text[], highs text[], sweep boolean, fenced boolean,
-    OUT clock float8, OUT changed text[], OUT scanned text[], OUT fence bigint, OUT soonest float8
+    INOUT clock float8 = NULL, INOUT changed text[] = NULL, INOUT scanned text[] = NULL,
+    INOUT fence bigint = NULL, INOUT soonest float8 = NULL
 ) LANGUAGE plpgsql AS $$
 DECLARE
     failed int[];
@@ -103,9 +105,10 @@ BEGIN
     IF fenced THEN
         fence := nextval('@_fences');
     END IF;
+    COMMIT;
 END $$
 """
-# Each statement of the function has to see what was committed while it waited for its locks. And
+# Each statement of the procedure has to see what was committed while it waited for its locks. And
 # the table's size swings too widely for its statistics, so the planner is left only the indexes.
 _SESSION = """
 SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
@@ -131,8 +134,9 @@ class PostgresCoordinator(StoreCoordinator):
     def __init__(
         self, url: str, *, prefix: str = "toolrt", lease: float = 10.0, timeout: float = 1.5
     ) -> None:
-        if not isinstance(url, str) or urlsplit(url).scheme not in ("postgresql", "postgres"):
+        if not isinstance(url, str) or not url.lower().startswith(("postgresql://", "postgres://")):
             raise ValueError("url must begin with postgresql:// or postgres://")
+        check_password(url)
         if not isinstance(prefix, str) or not re.fullmatch(r"[a-z_][a-z0-9_]{0,49}", prefix):
             raise ValueError(
                 f"prefix must be up to 50 of a-z, 0-9 and _, with no digit first, not {prefix!r}"
@@ -149,7 +153,7 @@ class _Postgres(Store):
         self._timeout = 0.0
         self._connection: Any = None
         parameters = ", ".join(f"${number}" for number in range(1, 14))
-        self._query = f"SELECT * FROM {prefix}_commit({parameters})"
+        self._query = f"CALL {prefix}_commit({parameters})"
 
     async def open(self, timeout: float) -> None:
         self._timeout = timeout
@@ -211,7 +215,9 @@ class _Postgres(Store):
 
     async def _prepare(self, connection: Any) -> None:
         table = f"{self._prefix}_rows"
-        await connection.execute(_SESSION)
+        # Else each request that is given up on would keep one of the server's connections waiting.
+        milliseconds = int(min(2 * self._timeout, 3600) * 1000)
+        await connection.execute(f"SET lock_timeout = {milliseconds}; {_SESSION}")
         if await connection.fetchval("SELECT to_regclass($1)", table) is None:
             if not self.may_create:
                 raise missing(f"with the prefix {self._prefix} in this database")

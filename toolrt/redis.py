@@ -26,6 +26,7 @@ from toolrt._durable.store import (
     Store,
     UnfitError,
     check_format,
+    check_password,
     missing,
 )
 from toolrt._extras import requires_extra
@@ -163,6 +164,7 @@ class RedisCoordinator(StoreCoordinator):
         timeout: float = 1.5,
     ) -> None:
         if isinstance(redis, str):
+            check_password(redis)
             parse_url(redis)
         elif not isinstance(redis, Redis | RedisCluster):
             raise TypeError(

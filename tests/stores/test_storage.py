@@ -6,7 +6,9 @@ import sqlite3
 import stat
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import quote
 
+import asyncpg
 import pytest
 import redis
 from redis.asyncio import Redis
@@ -390,6 +392,19 @@ def test_a_wrong_option_is_refused_at_once(make, target, options, error, words):
         make(target() if callable(target) else target, **options)
 
 
+@pytest.mark.parametrize("password", ["hunter/2", "hunter?2", "hunter#2", "hun[ter]2", "12/hunter"])
+@pytest.mark.parametrize(
+    ("make", "scheme"), [(PostgresCoordinator, "postgres"), (RedisCoordinator, "redis")]
+)
+def test_a_password_that_breaks_its_url_is_refused_and_not_quoted(make, scheme, password):
+    with pytest.raises(ValueError, match="percent-encoded") as raised:
+        make(f"{scheme}://me:{password}@unused:1/0")
+    assert "ter" not in str(raised.value)
+    make(f"{scheme}://me:{quote(password, safe='')}@unused:1/0")
+    make(f"{scheme}://[::1]:1/0?password=a@b")
+    make(f"{scheme}://unused:1/0?password=a@b")
+
+
 def run_sql(path, script):
     with closing(sqlite3.connect(path)) as db:
         db.executescript(script)
@@ -441,6 +456,35 @@ async def test_a_database_that_is_not_fit_is_refused(place):
     assert "format version 2" in await refusal(place.coordinator(timeout=30))
     assert place.server.ask(f"SELECT * FROM {table}") == "theirs"
     assert "does not exist" in await refusal(PostgresCoordinator(place.address + "x", timeout=30))
+
+
+@pytest.mark.stores("postgres")
+async def test_a_worker_that_leaves_its_answer_unread_holds_no_lock(place):
+    await place.write({"large": "x" * (12 << 20)})  # More than the sockets' buffers take.
+    paused = place.coordinator()._store
+    await paused.open(30)
+    await paused.commit(Batch("v"))
+    paused._connection._transport.pause_reading()
+    batch = Batch("v", checks=[(1, "large", "")], writes=[(0, "key", rows.dump({}), None)])
+    unread = asyncio.create_task(paused.commit(batch))
+    await place.until("k", bool)
+    await place.write({"key": "another"})
+    assert not unread.done()
+    unread.cancel()
+    await asyncio.wait([unread])
+
+
+@pytest.mark.stores("postgres")
+async def test_a_request_does_not_wait_on_for_a_lock(place):
+    await place.write({})
+    store, admin = place.coordinator()._store, await asyncpg.connect(place.address)
+    store._connection, store._timeout = await store._connect(), 0.02
+    await store._prepare(store._connection)
+    await store.commit(Batch("v"))
+    await admin.execute(f"BEGIN; LOCK TABLE {place.prefix}_rows")
+    with pytest.raises(asyncpg.LockNotAvailableError):
+        await store.commit(Batch("v"))
+    await admin.close()
 
 
 @on_redis

@@ -1,6 +1,7 @@
 """What a store must do. It knows rows and versions, and nothing of calls."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +34,13 @@ def check_format(place: str, found: object) -> None:
             f"{place} has format version {found}, and this toolrt reads version {FORMAT}. "
             "Upgrade toolrt."
         )
+
+
+def check_password(url: str) -> None:
+    """Refuse a URL whose password a client would take for a host or a port, and quote in errors."""
+    # It has a colon, and then one of those characters before an @ that is in no option's value.
+    if re.match(r"\w+://[^:/?\[]*:(?![^@]*\?\w+=)[^@]*[][/?#][^@]*@", url):
+        raise ValueError("The password in the URL needs its / ? # [ and ] percent-encoded.")
 
 
 @dataclass(slots=True)
