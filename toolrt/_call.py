@@ -356,7 +356,7 @@ class Call:
         self.middleware = middleware  # Its own, inside the runtime's.
 
         # Written by the scheduler.
-        self.state = NEW
+        self.state: str = NEW
         self.cancellable = False  # CANCELLABLE, and not yet committed.
         self.stop: Status | None = None  # Why it was asked to stop. The first reason stands.
 

@@ -171,7 +171,7 @@ class Engine:
                     raise TypeError("Pass either a ToolCall, or a name with its arguments and id.")
                 own_turn = name._take_turn()
                 turn, incomplete, approved = turn or own_turn, name.incomplete, name.approved
-                name, arguments, call_id = name.name, name.arguments, name.call_id
+                arguments, call_id, name = name.arguments, name.call_id, name.name
             name = str(name)
         if call_id and type(call_id) is not str:
             call_id = str(call_id)

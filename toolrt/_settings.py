@@ -41,7 +41,7 @@ class Settings:
     max_remembered: int
     max_remembered_size: int
     max_inbox_size: int
-    middleware: Sequence[Middleware]
+    middleware: tuple[Middleware, ...]
     instruments: Sequence[Instrument]
     messages: Messages
     log_payloads: bool

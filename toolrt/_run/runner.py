@@ -52,7 +52,7 @@ class Runner:
         self._engine = engine
         self._tasks = engine.tasks
         self._outcomes = outcomes
-        self._middleware = tuple(settings.middleware)
+        self._middleware = settings.middleware
         self._timeout = settings.timeout
         self._grace = settings.cancel_grace
         self._can_be_eager = False
