@@ -37,6 +37,7 @@ T = TypeVar("T")
 _APPLICATION_ID = int.from_bytes(b"tlrt")
 _CHECKED_BYTES = 32 << 20  # Reading all of a larger file would hold up the start.
 _POLL_SOONEST, _POLL_LATEST = 0.0005, 0.1  # Seconds between looks for wake-ups.
+_CONFIRM_EVERY = 0.1  # Seconds between checks that the path still leads to the open file.
 _WAKES_KEPT = 60.0  # Seconds.
 _creating = threading.Lock()
 
@@ -138,6 +139,8 @@ class _File:
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]]
         self._requests = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
+        self._inode = 0
+        self._confirmed = 0.0
         self._is_closed = False
         self._last_wake = 0
         self._pause = _POLL_LATEST
@@ -176,6 +179,7 @@ class _File:
             return
         try:
             self._create()
+            self._inode = self._path.stat().st_ino
             try:
                 self._patiently(self._inspect)
             except sqlite3.Error as error:
@@ -259,12 +263,13 @@ class _File:
     def commit(self, batch: Batch) -> Answer:
         db = self._db
         assert db is not None
+        self._confirm_path()
         is_writing = batch.writes or batch.wakes or batch.sweep or batch.fenced
         try:
             self._patiently(partial(db.execute, "BEGIN IMMEDIATE" if is_writing else "BEGIN"))
             answer = self._carry_out(db, batch)
             db.execute("COMMIT")
-        except sqlite3.Error as error:
+        except Exception as error:
             db.rollback()
             if _code(error) == sqlite3.SQLITE_FULL:
                 raise FullError(f"{self._path}: {error}") from error
@@ -272,6 +277,13 @@ class _File:
         if batch.wakes:  # An answer is likely to follow.
             self._pause = _POLL_SOONEST
         return answer
+
+    def _confirm_path(self) -> None:
+        """SQLite would go on writing to a deleted file, which no later process could see."""
+        if (now := time.monotonic()) - self._confirmed >= _CONFIRM_EVERY:
+            if not self._path.exists() or self._path.stat().st_ino != self._inode:
+                raise UnfitError(f"{self._path} has been deleted or replaced. Restart this worker.")
+            self._confirmed = now
 
     def _carry_out(self, db: sqlite3.Connection, batch: Batch) -> Answer:
         expected = to_json({key: version for _, key, version in batch.checks})

@@ -9,7 +9,7 @@ import pytest
 from tests.probe import CANCELLABLE, Probe
 from tests.stores.places import intercept, link_of
 from toolrt import OutcomeUnknown, Runtime, ToolCall, keep_results, tool
-from toolrt._durable import memory
+from toolrt._durable import memory, rows
 from toolrt._durable.memory import MemoryCoordinator, MemoryStore
 from toolrt.testing import run_virtual
 
@@ -209,6 +209,21 @@ async def test_a_repeat_reads_only_the_newest_unknown_calls(fleet):
 
 
 @simulated
+async def test_an_unknown_call_lists_only_so_many_conversations(fleet, monkeypatch):
+    @tool(remember=600, duplicate_within="global")
+    async def pay():
+        raise OutcomeUnknown("No answer.")
+
+    monkeypatch.setattr("toolrt._durable.history._MAX_TOLD", 3)
+    a = await fleet.start(pay)
+    for n in range(5):
+        async with a.session(str(n)) as session:
+            assert (await session.call("pay")).status == "unknown"
+    (text,) = (row[1] for key, row in fleet.store.rows.items() if key.startswith(rows.UNKNOWN))
+    assert len(rows.load(text)["told"]) == 3
+
+
+@simulated
 async def test_an_unknown_that_a_crash_kept_from_the_history_has_not_been_told(fleet):
     runs = []
 
@@ -272,3 +287,18 @@ async def test_a_result_comes_once_however_often_its_call_was_sent(fleet, retrie
     await asyncio.sleep(1)
     assert await left_for(workers[0]) == ([("c", "ok")] if in_background else [])
     assert probe.starts == [1]
+
+
+@pytest.mark.parametrize("damage", ['{"version":2}', "{", None])
+@simulated
+async def test_a_result_that_cannot_be_read_keeps_no_other_from_its_session(fleet, damage, caplog):
+    a = await fleet.start(tool(lambda n: n, name="job"))
+    async with a.session("s") as session:
+        session.submit("job", {"n": 0}, call_id="damaged")
+        session.submit(JOB)
+    key = next(key for key, row in fleet.store.rows.items() if key[0] == "i" and "dama" in row[1])
+    document = rows.load(fleet.store.rows[key][1]) | {"result": damage}
+    fleet.store.rows[key] = before = "v", rows.dump(document if damage else {}), None
+    assert await left_for(a) == [("c", "ok")]
+    assert "a stored result cannot be read" in caplog.text
+    assert fleet.store.rows[key] == before

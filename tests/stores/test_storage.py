@@ -442,6 +442,24 @@ async def test_a_file_that_is_not_fit_is_refused_and_left_as_it_is(tmp_path, cas
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize("is_replaced", [False, True])
+async def test_a_file_that_is_deleted_takes_no_more_calls(
+    tmp_path, monkeypatch, caplog, is_replaced
+):
+    monkeypatch.setattr("toolrt.sqlite._CONFIRM_EVERY", 0)
+    path = tmp_path / "calls.db"
+    coordinator = SQLiteCoordinator(path, timeout=30)
+    async with Runtime([tool(lambda: 1, name="once")], coordinator=coordinator) as rt:
+        await rt.unknown_calls()
+        link_of(rt)._timeout = 0.1
+        link_of(rt).cancel(link_of(rt)._count_stall)
+        path.unlink()
+        if is_replaced:
+            path.touch()
+        assert (await rt.call("once")).status == "overloaded"
+    assert "deleted or replaced" in caplog.text
+
+
 async def test_a_path_that_can_hold_no_file_is_refused(tmp_path):
     assert "No such file" in await refusal(SQLiteCoordinator(tmp_path / "missing" / "calls.db"))
     assert str(tmp_path) in await refusal(SQLiteCoordinator(tmp_path))

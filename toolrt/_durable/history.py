@@ -24,6 +24,7 @@ from toolrt.coordination import (
 )
 
 _MAX_NOTICES = 100_000  # A conversation whose notice has been dropped is only told once more.
+_MAX_TOLD = 256  # Conversations that one unknown call lists. The same goes for them.
 
 
 class History:
@@ -199,6 +200,8 @@ def _tell(about: str, conversation: str, told: object, draft: Draft) -> None:
             stored["told"].pop(conversation, None)
         else:
             stored["told"].setdefault(conversation, told)
+            if len(stored["told"]) > _MAX_TOLD:
+                del stored["told"][next(iter(stored["told"]))]
         draft.save(about)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from typing import NamedTuple
 
 from toolrt import StoreError, ToolResult, _log
 from toolrt._durable import rows
@@ -26,6 +27,15 @@ class Fate(Enum):
     HELD = "held"
     RELEASED = "released"
     RECEIVED = "received"
+
+
+class _Found(NamedTuple):
+    """A stored result that can be read, and that this worker does not hold."""
+
+    order: float
+    key: str
+    owner: str | None
+    size: int
 
 
 class Owed(Job):
@@ -241,12 +251,10 @@ class Inbox:
         self._in_doubt.discard(prefix)
         try:
             found = await self._unheld(prefix)
-            owners = {owner for row in found.values() if (owner := row.get("owner"))}
+            owners = {row.owner for row in found if row.owner}
             # Its own name is on a row that it does not hold if the answer to a claim was lost.
             gone = {None, self.link.worker, *await self._find_dead(owners)}
-            free = [key for key, row in found.items() if row.get("owner") in gone]
-            free.sort(key=lambda key: found[key]["order"])
-            for keys in _in_pages({key: len(found[key]["result"]) for key in free}):
+            for keys in _in_pages(sorted(row for row in found if row.owner in gone)):
                 is_in_doubt = True
                 await self.link.run(partial(self._claim, conversation, keys, gone))
         except BaseException:
@@ -256,14 +264,16 @@ class Inbox:
                 self._stale[prefix] = conversation
             raise
 
-    async def _unheld(self, prefix: str) -> dict[str, Document]:
-        found = {}
+    async def _unheld(self, prefix: str) -> list[_Found]:
+        found = []
         async for page in self.link.scan(prefix):
             for key, text in page:
                 if key not in self._keys:
                     try:
-                        found[key] = rows.load(text)
-                    except UnfitError as error:
+                        row = rows.load(text)
+                        ToolResult.from_json(row["result"])
+                        found.append(_Found(row["order"], key, row.get("owner"), len(text)))
+                    except (UnfitError, KeyError, ValueError) as error:
                         _log.error("a stored result cannot be read", error)
         return found
 
@@ -306,11 +316,11 @@ class Inbox:
             self._host.post(conversation, result)
 
 
-def _in_pages(sizes: dict[str, int]) -> Iterator[list[str]]:
+def _in_pages(found: list[_Found]) -> Iterator[list[str]]:
     page, total = [], 0
-    for key, size in sizes.items():
-        page.append(key)
-        total += size
+    for row in found:
+        page.append(row.key)
+        total += row.size
         if len(page) == PAGE or total >= PAGE_BYTES:
             yield page
             page, total = [], 0

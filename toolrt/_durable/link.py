@@ -53,7 +53,7 @@ class Journal:
     """
 
     def __init__(self) -> None:
-        self.loose: dict[Job, str] = {}
+        self.loose: dict[Job, str] = {}  # In no page yet.
         self.spent: list[str] = []  # Pages to delete.
         self._page_of: dict[Job, str] = {}
         self._counts: dict[str, int] = {}
@@ -80,7 +80,7 @@ class Journal:
 
 
 class Link:
-    """Its owner fills in the three callbacks.
+    """Takes the steps of a worker's jobs, in batches. Its owner fills in the three callbacks.
 
     Attributes:
         worker: Its name in the store, which changes with each lease that it takes.
@@ -190,17 +190,17 @@ class Link:
         """Commit a step for each key, apart from the others."""
         for start in range(0, len(keys), MAX_STEPS):
             chunk = keys[start : start + MAX_STEPS]
-            for errand in [self.begin(partial(_on_key, step, key)) for key in chunk]:
-                await errand.wait()
+            for awaited in [self.begin(partial(_on_key, step, key)) for key in chunk]:
+                await awaited.wait()
 
-    def begin(self, step: Callable[[Draft], T]) -> Errand[T]:
-        errand = Errand(self, step)
-        self.touch(errand)
-        return errand
+    def begin(self, step: Callable[[Draft], T]) -> AwaitedStep[T]:
+        awaited = AwaitedStep(self, step)
+        self.touch(awaited)
+        return awaited
 
     def write_behind(self, step: Callable[[Draft], object]) -> None:
         """Commit a step that nobody waits for, however long the store takes."""
-        self.touch(_PatientErrand(self, step))
+        self.touch(_BackgroundStep(self, step))
 
     async def flush(self) -> None:
         """Wait for the steps that are due by now. Raises StoreError after the timeout."""
@@ -391,13 +391,14 @@ class Link:
             draft.undo()
             self._has_moved, self._is_due = True, self._is_urgent
             return
-        must_fence = is_probe and (self._lease_version or self.journal.loose)
-        is_renewal = bool(batch.writes or self._must_renew or must_fence)
+        # A new version of the lease voids any batch that was given up on, should it still arrive.
+        must_void = is_probe and (self._lease_version or self.journal.loose)
+        is_renewal = bool(batch.writes or self._must_renew or must_void)
         self.edits += len(batch.writes)
         batch.essential = self._is_full or not batch.writes
         batch.checks.append((0, rows.LEASES + self.worker, self._lease_version))
         spent = len(self.journal.spent)
-        is_last = is_renewal and not (self.jobs or batch.writes)
+        is_last = is_renewal and not (self.jobs or batch.writes)  # It gives up the lease.
         page, paged = self._write_lease(batch, self.time(sent), is_last) if is_renewal else ("", [])
         try:
             answer = await self._send(batch)
@@ -599,7 +600,7 @@ class Link:
         self.on_wake(None)
 
 
-class Errand(Job, Generic[T]):
+class AwaitedStep(Job, Generic[T]):
     """One step that somebody awaits."""
 
     def __init__(self, link: Link, step: Callable[[Draft], T]) -> None:
@@ -631,7 +632,7 @@ class Errand(Job, Generic[T]):
             self._outcome.set_result(outcome)
 
 
-class _PatientErrand(Errand[object]):
+class _BackgroundStep(AwaitedStep[object]):
     def stall(self) -> None:
         pass
 
