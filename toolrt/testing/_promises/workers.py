@@ -387,7 +387,7 @@ def _was_late(facts: Facts, call: CallRecord, got: Receipt) -> bool:
             for other in facts.log.openings
             if other.conversation == conversation
         )
-        is_awaited = call.worker.died is NEVER and any(
+        is_awaited = take.at < call.worker.died and any(
             is_reading(each, call, take.at) for each in facts.callers(call)
         )
         if is_open and is_alone and ready < take.at.time and not is_awaited:
