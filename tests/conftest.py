@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import signal
 import sys
 
 import hypothesis
@@ -16,6 +17,9 @@ hypothesis.settings.register_profile(
     phases=set(hypothesis.Phase) - {hypothesis.Phase.explain},
 )
 hypothesis.settings.load_profile("seeded")
+
+# A shell starts its background jobs with SIGINT ignored, which the tests' children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def eager_loop():

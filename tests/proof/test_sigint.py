@@ -39,8 +39,6 @@ def test_a_call_that_is_not_cancellable_finishes_after_ctrl_c(body, loop):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # A shell starts its background jobs with SIGINT ignored, and children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as child:
         assert child.stdout.readline() == "paying\n"
         child.send_signal(signal.SIGINT)
