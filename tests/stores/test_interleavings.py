@@ -8,7 +8,7 @@ import pytest
 
 from tests.probe import CANCELLABLE, Probe
 from tests.stores.places import intercept, link_of
-from toolrt import OutcomeUnknown, Runtime, ToolCall, keep_results, tool
+from toolrt import CancelUnknownError, OutcomeUnknown, Runtime, ToolCall, keep_results, tool
 from toolrt._durable import memory, rows
 from toolrt._durable.memory import MemoryCoordinator, MemoryStore
 from toolrt.testing import run_virtual
@@ -302,3 +302,22 @@ async def test_a_result_that_cannot_be_read_keeps_no_other_from_its_session(flee
     assert await left_for(a) == [("c", "ok")]
     assert "a stored result cannot be read" in caplog.text
     assert fleet.store.rows[key] == before
+
+
+@pytest.mark.parametrize("how", ["cancel", "redelivery"])
+@simulated
+async def test_nothing_waits_for_ever_on_a_worker_whose_lease_has_vanished(fleet, how):
+    victim = Probe(flags=CANCELLABLE)
+    a, b = await fleet.start(victim.tool), await fleet.start(Probe().tool)
+    a.submit(JOB)
+    await victim.started(1)
+    a.coordinator.cut_off()
+    waiting = asyncio.create_task(b.cancel("c") if how == "cancel" else b.call(JOB))
+    await asyncio.sleep(1)
+    del fleet.store.rows[rows.LEASES + link_of(a).worker]
+    async with asyncio.timeout(2 * LEASE):
+        if how == "cancel":
+            with pytest.raises(CancelUnknownError):
+                await waiting
+        else:
+            assert (await waiting).status == "unknown"

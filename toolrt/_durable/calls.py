@@ -194,6 +194,7 @@ class Call(Job):
             for text in filter(None, (entry.get("reply"), entry.get("result"))):
                 draft.then(self._relay, ToolResult.from_json(text), entry)
             if "result" in entry or entry["follows"] in calls:
+                self._worker.patrol.vouch(self, self._key, calls)
                 draft.then(self._following)
                 return True
         if not self._worker.patrol.vouch(self, self._key, calls):
@@ -535,6 +536,8 @@ class Cancel(Job):
             calls[self._name] = {"worker": draft.worker, "cancels": self._target}
             draft.save(self._key)
             link.journal.add(self, self._key)
+        else:
+            self._worker.patrol.vouch(self, self._key, calls)
 
     def stall(self) -> None:
         if self.stalls >= STALLS_TO_TIMEOUT:

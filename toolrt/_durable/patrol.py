@@ -39,7 +39,10 @@ class Patrol:
         self._looked = -math.inf  # When the last round that ended had begun.
 
     def vouch(self, job: Job, key: str, entries: dict[str, Document]) -> bool:
-        """Whether a row's entries are all of living workers. If not, the job is touched later."""
+        """Whether a row's entries are all of workers that are known to be alive.
+
+        If not, the leases are read, a dead worker's entries are removed, and the job is touched.
+        """
         link = self._link
         for entry in entries.values():
             worker = entry["worker"]
