@@ -138,10 +138,10 @@ class Patrol:
         self._alive, self._looked = alive, began
 
     def _end_of(self, key: str, lease: Document) -> float:
-        link, renewal = self._link, (key, lease["until"])
+        link, until = self._link, float(lease["until"])
         # Even if the clock is set back, it ends within its length of being seen.
-        end: float = min(self._ends.get(renewal, lease["until"]), link.heard + lease["seconds"])
-        self._ends[renewal] = end
+        end: float = min(self._ends.get((key, until), until), link.heard + lease["seconds"])
+        self._ends[key, until] = end
         return max(end, link.back_at + link.lease * _GRACE)
 
     def _mark_dead(self, key: str, draft: Draft) -> Document:
