@@ -196,7 +196,7 @@ async def test_a_killed_worker(hire, log, entries):
     # Their arguments differ, but under a key function that makes them equal to the dead calls.
     assert [await status(queued), await status(replacing), await cancel] == ["unknown"] * 3
     assert await status(again) == "unknown"
-    assert await status(d.call("reject", "late")) == "ok"  # This conversation has been told.
+    assert await status(c.call("reject", "late")) == "ok"  # This conversation has been told.
     assert log.story("reject") == ["start dead-reject", "start late", "end late"]
 
 

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from toolrt import _log
+from toolrt import StoreError, _log
 from toolrt._durable import rows
 from toolrt._durable.draft import Draft, Effect, Job, Row
 from toolrt._durable.store import (
@@ -24,7 +24,6 @@ from toolrt._durable.store import (
     Batch,
     FullError,
     Store,
-    StoreError,
     UnfitError,
 )
 
