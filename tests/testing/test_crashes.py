@@ -1,12 +1,14 @@
 """`Crash`, workers, and the steps that aim at one await of a body."""
 
 import asyncio
+import gc
 import time
+import weakref
 from contextlib import suppress
 
 import pytest
 
-from toolrt import RunContext, ToolFlag, tool
+from toolrt import OutcomeUnknown, RunContext, ToolFlag, tool
 from toolrt.testing import (
     Call,
     CallAll,
@@ -67,6 +69,30 @@ def test_a_crash_stops_a_body_where_it_is_and_the_repeat_does_not_run(pay, nth):
     assert [(result.call_id, result.status) for result in trace.results()] == [("b", "unknown")]
     assert told(trace) == [("a", "unknown", True)]
     assert "a is killed" in trace.timeline
+
+
+def test_a_killed_worker_is_freed_in_the_end(monkeypatch):
+    @tool(flags=ToolFlag.CANCELLABLE)
+    async def pay():
+        loops.append(weakref.ref(asyncio.get_running_loop()))
+        await asyncio.sleep(1)
+
+    loops = []
+    monkeypatch.setattr("toolrt.testing._virtual._KEPT_DEAD", 0)
+    monkeypatch.setattr("logging.Logger.callHandlers", lambda *args: None)  # pytest keeps records.
+    play([pay], Call("pay", id="a"), Reach("a", 1), Crash())
+    gc.collect()
+    assert [loop() for loop in loops] == [None]
+
+
+def test_a_repeat_that_arrived_as_another_worker_was_told_does_not_run():
+    @tool(on_duplicate="queue")
+    async def pay():
+        raise OutcomeUnknown("The line went dead.")
+
+    steps = Call("pay", id="a", session="s2"), Call("pay", id="b")
+    trace, _ = play([pay], *steps, workers=2, sessions={"s1": {}, "s2": {"id": "s1"}})
+    assert len(trace.runs()) == 1
 
 
 def test_a_crash_leaves_the_other_workers_alone():

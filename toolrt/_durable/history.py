@@ -99,7 +99,8 @@ class History:
                     # Within one worker numbers say what came first, as a clock may not have moved.
                     if teller == self._link.first_name:
                         when = -math.inf if number <= claim.turn_number else math.inf
-                    old.told[new.conversation] = when
+                    # Across workers, a tie counts as not yet told.
+                    old.told[new.conversation] = math.nextafter(when, math.inf)
         new = replace(new, equal=((), new.name, equal))
         return meet_unknown(new, unknown, draft.now, self._link.time(claim.turn_began))
 

@@ -19,6 +19,8 @@ from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from anyio._backends._asyncio import _task_states
+
 from toolrt.testing._threads import PATIENCE, Job, Threads, current_job, patched
 
 T = TypeVar("T")
@@ -157,6 +159,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         for job in self.threads.jobs:
             job.go.put(None)
         for task in self._processes:
+            _task_states.pop(task, None)  # Or anyio's open scopes would keep it for ever.
             task._log_destroy_pending = False  # type: ignore[attr-defined]
             coroutine: Any = task.get_coro()
             with suppress(BaseException):
