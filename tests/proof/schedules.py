@@ -15,10 +15,10 @@ import random
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing import Pool
 
 import anyio
 
@@ -495,8 +495,13 @@ def main(argv=None):
     statuses, failed, began = Counter(), {}, time.perf_counter()
     check = partial(run, crashes=args.crashes)
     batches = [seeds[i : i + 500] for i in range(0, len(seeds), 500)]
-    with ProcessPoolExecutor(args.jobs, initializer=collect_less) as pool:
-        for counts, failures in (pool.map if args.jobs > 1 else map)(check, batches):
+    # Fresh processes now and then, as a few killed workers are never freed.
+    with (
+        Pool(args.jobs, collect_less, maxtasksperchild=10)
+        if args.jobs > 1
+        else nullcontext() as pool
+    ):
+        for counts, failures in (pool.imap if pool else map)(check, batches):
             statuses += counts
             failed |= failures
             for seed in failures:  # At once, as a long run may be cut short.
