@@ -25,7 +25,7 @@ pytestmark = pytest.mark.stores("sqlite", "postgres", "redis", "cluster")
 on_every_store = pytest.mark.stores("sqlite", "postgres", "redis", "cluster", always=True)
 
 FOR_EVER = 600
-KILLS = int(os.environ.get("TOOLRT_KILLS", 8))
+KILLS = int(os.environ.get("TOOLRT_KILLS", 24))
 SHARE = 2500 if os.environ.get("TOOLRT_FULL") else 300  # Of the racing calls, for each worker.
 
 
@@ -302,14 +302,17 @@ async def test_random_kills_repeat_nothing_and_lose_nothing(start, hire, log, pl
                 if rng.random() < 0.5:
                     call_id = f"{key}-{next(numbers)}"
 
+    async def killer(index):
+        for _ in kills:
+            await asyncio.sleep(rng.uniform(0.05, 0.5))
+            await workers[index].kill()
+            (workers[index],) = await hire(1, **settings)
+
     # Two clients share each conversation. Most of them are waiting for some lease at any time.
     sessions = [str(number // 2) for number in range(24)]
     clients = asyncio.gather(*map(client, sessions))
-    for _ in range(KILLS):
-        await asyncio.sleep(rng.uniform(0.02, 0.15))
-        place_in_pool = rng.randrange(4)
-        await workers[place_in_pool].kill()
-        (workers[place_in_pool],) = await hire(1, **settings)
+    kills = iter(range(KILLS))
+    await asyncio.gather(*map(killer, range(4)))
     is_killing = False
     await clients
     for worker in workers:
