@@ -1,6 +1,5 @@
 """Runs every Python block of the manual, and follows its links."""
 
-import ast
 import asyncio
 import inspect
 import re
@@ -36,21 +35,21 @@ def test_examples_run(page, monkeypatch, tmp_path):
             (script := tmp_path / "example.py").write_text(block, encoding="utf-8")
             subprocess.run([sys.executable, "-W", "error", script], check=True)
         return
-    module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
-    with asyncio.Runner() as runner:
-
-        def finish(outcome):
-            if inspect.iscoroutine(outcome):
-                runner.run(outcome)
-
-        for block in blocks(page):
-            code = compile(block, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            finish(eval(code, vars(module)))
-        for name, test in list(vars(module).items()):
-            if name.startswith("test_"):
-                finish(test())
+    lines = page.read_text(encoding="utf-8").splitlines()
+    module = None
+    for block in blocks(page):
+        # A block runs as a file of its own, unless the sentences before it say otherwise.
+        start = len(block) - len(block.lstrip("\n"))
+        continues = page.name == "tutorial.md" or "continues" in " ".join(lines[start - 5 : start])
+        if module is None or not continues:
+            module = types.ModuleType("page")
+            monkeypatch.setitem(sys.modules, module.__name__, module)
+        known = set(vars(module))
+        exec(compile(block, str(page), "exec"), vars(module))
+        for name in [name for name in vars(module) if name.startswith("test_")]:
+            if name not in known and inspect.iscoroutine(outcome := getattr(module, name)()):
+                asyncio.run(outcome)
 
 
 def test_the_tutorial_is_its_file_and_prints_what_it_shows(tmp_path):
