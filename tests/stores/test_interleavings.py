@@ -321,3 +321,20 @@ async def test_nothing_waits_for_ever_on_a_worker_whose_lease_has_vanished(fleet
                 await waiting
         else:
             assert (await waiting).status == "unknown"
+
+
+@simulated
+async def test_a_remembered_result_answers_before_an_equal_unknown_call_is_run_again(fleet):
+    runs = []
+
+    @tool(idempotent=True, remember=100)
+    async def pay():
+        runs.append(is_first := not runs)
+        await asyncio.sleep(1)
+        if is_first:
+            raise OutcomeUnknown
+
+    runtime = await fleet.start(pay)
+    replies = await runtime.call_all([ToolCall("pay"), ToolCall("pay")])
+    assert [reply.status for reply in replies] == ["unknown", "ok"]
+    assert ((await runtime.call("pay")).reused_from, len(runs)) == (replies[1].call_id, 2)

@@ -212,17 +212,17 @@ class Call(Job):
     def _look_back(self, draft: Draft) -> str | None:
         """Answer the call from earlier ones, or else give the idempotency key that it runs with."""
         claim, history = self.claim, self._worker.history
-        met = history.meet(draft, self._key, self._equal, claim)
-        if met is not None and not met[1]:
-            draft.then(self._unknown, rows.unknown_row(met[0].record.idempotency_key))
-            return None
-        if met is not None:
-            return met[0].record.idempotency_key
-        earlier = self._opening and history.replay(draft, self._key, claim, self.name)
-        if earlier and self._opening:
-            self._opening.has_results = True
-        elif claim.record.remember:
-            earlier = history.recall(draft, self._equal)
+        # What is known to have been done comes before what may have been.
+        earlier = history.recall(draft, self._equal) if claim.record.remember else None
+        if earlier is None:
+            met = history.meet(draft, self._key, self._equal, claim)
+            if met is not None and not met[1]:
+                draft.then(self._unknown, rows.unknown_row(met[0].record.idempotency_key))
+                return None
+            if met is not None:
+                return met[0].record.idempotency_key
+        if self._opening and (replayed := history.replay(draft, self._key, claim, self.name)):
+            earlier, self._opening.has_results = replayed, True
         if earlier:
             draft.then(self._answer, claim.reuse, earlier)
             return None

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from toolrt import NotCancellableError, Status
-from toolrt.testing._promises.facts import SLACK, STOPPED, Facts, Fault, duplicates, status
+from toolrt.testing._promises.facts import (
+    SLACK,
+    STOPPED,
+    Facts,
+    Fault,
+    abandoned,
+    duplicates,
+    status,
+)
 from toolrt.testing._records import NEVER, CallRecord, Moment, Request
 
 
@@ -147,5 +155,7 @@ def _cancel(facts: Facts, request: Request) -> Iterator[Fault]:
             yield 3, f"{said}, but the call could be stopped."
     elif any(request.done < call.finished for call in targets):
         yield 3, f"{said} while the call was still in flight."
+    elif request.outcome and any(abandoned(call) for call in targets):
+        return  # Its body may have stopped between the `unknown` and the answer.
     elif request.outcome != any(status(call) in STOPPED for call in targets):
         yield 2, f"{said}, which is not what happened."
