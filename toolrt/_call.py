@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from toolrt import _log
 from toolrt._arguments import InvalidArguments, as_text, digest, identity, parse_object
@@ -48,17 +48,12 @@ RUNNING = "running"
 ENDED = "ended"
 
 
-class Move(dict[str, str]):
-    """From each state in which a move is legal, to the next: `call.state = END[call.state]`."""
-
-    def __missing__(self, state: str) -> NoReturn:
-        raise RuntimeError(f"A call that is {state} cannot become {next(iter(self.values()))}.")
-
-
-WAIT = Move({NEW: WAITING})
-GRANT = Move({NEW: READY, WAITING: READY})
-BEGIN = Move({READY: RUNNING})
-END = Move({WAITING: ENDED, READY: ENDED, RUNNING: ENDED})
+# Each move leads from the states in which it is legal to the next: `call.state = END[call.state]`.
+# From any other state, that raises KeyError.
+WAIT = {NEW: WAITING}
+GRANT = {NEW: READY, WAITING: READY}
+BEGIN = {READY: RUNNING}
+END = {WAITING: ENDED, READY: ENDED, RUNNING: ENDED}
 
 
 class Turn:

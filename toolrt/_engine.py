@@ -8,6 +8,7 @@ publish  Its final result goes to the inbox and the listeners. A refused call co
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 from asyncio import _get_running_loop
@@ -107,9 +108,9 @@ class Engine:
         self._carrying_out = False
         self._logs_info = False
 
-    def open(self) -> None:
-        """Get ready to run on the loop that the tasks have been bound to."""
-        self.runner.open()
+    def open(self, group: asyncio.TaskGroup, member: asyncio.Task[None]) -> None:
+        """Get ready to run calls in a group. `member` is a task that is already in it."""
+        self.runner.open(group, member)
         # The levels are read once, so that lines which are off cost nothing.
         self.events.follow_log_level(self.settings.log_payloads)
         self._logs_info = _log.wants(logging.INFO)

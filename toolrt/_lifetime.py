@@ -248,8 +248,7 @@ class Lifetime:
         engine = self._engine
         async with asyncio.TaskGroup() as group:
             engine.tasks.bind(group)
-            engine.open()
-            engine.tasks.run("toolrt close", self._close_when_asked)
+            engine.open(group, engine.tasks.run("toolrt close", self._close_when_asked))
             resolve(self._bound)
             while not self._wound_down.done():
                 try:

@@ -73,7 +73,7 @@ class Tasks:
         name: str,
         job: Callable[[], Coroutine[Any, Any, None]],
         context: Context | None = None,
-    ) -> None:
+    ) -> asyncio.Task[None]:
         """Run a job of the runtime's own, such as a listener or a close, in the group."""
         begun = False
 
@@ -94,6 +94,7 @@ class Tasks:
         task = self.spawn(guarded(), name=name, context=own)
         self._jobs.add(task)
         task.add_done_callback(ended)
+        return task
 
     def other_jobs(self) -> set[asyncio.Task[None]]:
         return self._jobs - {asyncio.current_task()}

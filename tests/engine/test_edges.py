@@ -1,6 +1,7 @@
 """Slips in names, truthful texts, and hosts or bodies that misbehave."""
 
 import asyncio
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ from toolrt import (
     keep_results,
     tool,
 )
-from toolrt._run import context, scope
+from toolrt._run import context, scope, shortcuts
 
 
 def named(name, **options):
@@ -244,3 +245,46 @@ async def test_a_change_in_anyio_s_message_is_harmless_or_loud(start, monkeypatc
     else:
         assert "version of anyio" in str((await handle.result()).exception)
         assert probe.log == []
+
+
+def test_a_change_in_asyncio_s_task_group_is_loud_and_harmless(monkeypatch, caplog):
+    create_task = asyncio.TaskGroup.create_task
+
+    def changed(group, coroutine, **options):
+        task = create_task(group, coroutine, **options)
+        task.remove_done_callback(group._on_task_done)
+        task.add_done_callback(lambda task: group._on_task_done(task))
+        return task
+
+    async def main():
+        async with Runtime([named("find")]) as rt:
+            return await rt.call("find")
+
+    monkeypatch.setattr(asyncio.TaskGroup, "create_task", changed)
+    assert asyncio.run(main()).status == "ok"
+    assert "TaskGroup has changed" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_adding_tasks_to_the_group_directly_changes_nothing(monkeypatch, seed):
+    async def body(ticks: int, ctx: RunContext):
+        for _ in range(ticks):
+            await asyncio.sleep(0)
+        return asyncio.current_task().get_name()
+
+    async def main():
+        rng, events = random.Random(seed), []
+        policies = "allow", "reject", "replace", "queue"
+        tools = [tool(body, name=p, on_duplicate=p, flags=CANCELLABLE) for p in policies]
+        async with Runtime(tools) as rt:
+            rt.subscribe(events.append)
+            for n in range(40):
+                call = ToolCall(rng.choice(policies), {"ticks": rng.randrange(4)}, str(n))
+                await rt.call(call) if rng.random() < 0.5 else rt.submit(call)
+                if rng.random() < 0.1:
+                    rt.interrupt()
+        return events, rt.take_updates(), len(asyncio.all_tasks())
+
+    expected = asyncio.run(main())
+    monkeypatch.setattr(shortcuts, "DIRECT", False)
+    assert asyncio.run(main()) == expected

@@ -8,7 +8,7 @@ import pytest
 from tests.proof import schedules
 from toolrt import _call
 
-MOVES = [move for move in vars(_call).values() if isinstance(move, _call.Move)]
+MOVES = _call.WAIT, _call.GRANT, _call.BEGIN, _call.END
 STATED = {pair for move in MOVES for pair in move.items()}
 
 
@@ -19,7 +19,7 @@ def test_the_manual_draws_the_stated_moves():
 
 
 def test_an_illegal_move_raises():
-    with pytest.raises(RuntimeError, match="A call that is ended cannot become running"):
+    with pytest.raises(KeyError, match="ended"):
         _call.BEGIN[_call.ENDED]
 
 

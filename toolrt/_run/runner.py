@@ -55,15 +55,14 @@ class Runner:
         self._middleware = settings.middleware
         self._timeout = settings.timeout
         self._grace = settings.cancel_grace
-        self._can_be_eager = False
         self._executors: dict[str | None, Executor] = {}  # By `run_in`. Each starts on first use.
         # Only for the calls that have them.
         self._scopes: dict[Call, OneShotScope] = {}
         self.timers: dict[Call, dict[str, asyncio.TimerHandle]] = {}
         self._off_loop: dict[Call, tuple[Executor, RunContext[Any]]] = {}
 
-    def open(self) -> None:
-        self._can_be_eager = shortcuts.can_start_eagerly(self._tasks.loop)
+    def open(self, group: asyncio.TaskGroup, member: asyncio.Task[None]) -> None:
+        self._spawn = shortcuts.spawner(group, member)
 
     def abandon(self) -> None:
         for executor in self._executors.values():
@@ -76,12 +75,10 @@ class Runner:
     def start(self, call: Call, may_be_eager: bool) -> None:
         """Spawn a READY call. An eager body begins, and may end, before this returns."""
         tasks = self._tasks
-        has_factory = tasks.loop.get_task_factory() is not None  # Which may start tasks eagerly.
-        body = self._run(call, has_factory)
-        if may_be_eager and self._can_be_eager and not has_factory:
-            task = tasks.spawn(body, name=call.name, context=call.context, eager_start=True)
-        else:
-            task = tasks.spawn(body, name=call.name, context=call.context)
+        if tasks.loop.get_task_factory() is None:
+            task = self._spawn(self._run(call, False), call.name, call.context, may_be_eager)
+        else:  # It may start tasks eagerly, so the body waits a tick.
+            task = tasks.spawn(self._run(call, True), name=call.name, context=call.context)
         if call.state is not ENDED:
             call.task = task
 
