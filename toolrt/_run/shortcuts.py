@@ -6,7 +6,7 @@ import sys
 import types
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from toolrt import _log
 from toolrt._call import Call
@@ -23,7 +23,8 @@ Spawn: TypeAlias = Callable[[_Body, str, Context | None, bool], asyncio.Task[Non
 
 def spawner(group: asyncio.TaskGroup, member: asyncio.Task[None]) -> Spawn:
     """Give the quickest way to add a task to a group, while its loop has no task factory."""
-    loop, new_task, create_task = member.get_loop(), cast(Any, asyncio.Task), group.create_task
+    loop, create_task = member.get_loop(), group.create_task
+    new_task: Callable[..., asyncio.Task[None]] = asyncio.Task
     parameters = inspect.signature(loop.create_task).parameters
     can_be_eager = EAGER and ("eager_start" in parameters or "kwargs" in parameters)
 
@@ -35,13 +36,12 @@ def spawner(group: asyncio.TaskGroup, member: asyncio.Task[None]) -> Spawn:
     is_stock = type(loop).create_task is asyncio.BaseEventLoop.create_task
     if not (DIRECT and is_stock and _is_held_as_expected(group, member)):
         return plainly
-    members, on_done = group._tasks, group._on_task_done  # type: ignore[attr-defined]
+    members, on_done = group._tasks, group._on_task_done
 
     def directly(
         body: _Body, name: str, context: Context | None, eager: bool
     ) -> asyncio.Task[None]:
         """Do what `create_task` does, less three calls."""
-        task: asyncio.Task[None]
         if eager and can_be_eager:
             task = new_task(body, loop=loop, name=name, context=context, eager_start=True)
             if task.done():  # The group has nothing to wait for, and the loop is spared a callback.
