@@ -58,7 +58,8 @@ async def test_a_redelivery_keeps_its_original_alive(callers, probe, how):
     probe.finish(1)
     assert (await tasks[1]).content == "done 1"
     await asyncio.wait([left])
-    missed = [result.content for result in sessions[0].take_updates()]
+    # The redelivery's worker may hear of the end before the original's has its commit's answer.
+    missed = [result.content for result in await anext(sessions[0].updates(), [])]
     assert missed == (["done 1"] if how == "give up" else [])
 
 
