@@ -327,7 +327,8 @@ async def test_a_worker_that_keeps_a_key_busy_does_not_starve_another(workers, p
         pass
 
     a, b = await workers(job)
-    served, turn = [], asyncio.create_task(take_a_turn())
+    served = []
+    turn = asyncio.create_task(take_a_turn())
     await asyncio.gather(*(keep_busy() for _ in range(20 if policy == "queue" else 1)))
     assert set(await turn) <= {"ok", "rejected"}
     assert len(served) < 500
