@@ -1,8 +1,7 @@
 import asyncio
+from importlib import import_module
 
 import pytest
-from opentelemetry.sdk._logs import LoggerProvider
-from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -12,6 +11,7 @@ from opentelemetry.trace import SpanKind, StatusCode, get_current_span
 
 from toolrt import RunContext, ToolCall, ToolFlag, tool
 from toolrt.otel import OpenTelemetry
+from toolrt.otel import logs as logs_api
 
 
 class Telemetry:
@@ -88,8 +88,10 @@ async def test_payloads_are_recorded_when_asked_for(start, otel):
 
 
 async def test_an_exception_is_an_event_of_its_span_in_its_conversation(start, otel):
-    logs, exporter = LoggerProvider(), InMemoryLogRecordExporter()
-    logs.add_log_record_processor(SimpleLogRecordProcessor(exporter))
+    name = logs_api.__name__.replace("opentelemetry", "opentelemetry.sdk")
+    sdk, export = import_module(name), import_module(f"{name}.export")
+    logs, exporter = sdk.LoggerProvider(), export.InMemoryLogRecordExporter()
+    logs.add_log_record_processor(export.SimpleLogRecordProcessor(exporter))
     instrument = OpenTelemetry(*otel.providers, logger_provider=logs)
     rt = await start(lookup, userdata=otel.tracer, instruments=[instrument])
     async with rt.session("chat-7") as session:

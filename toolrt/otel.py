@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from toolrt import RunContext, Status, Tool, ToolResult
@@ -9,7 +11,10 @@ from toolrt._extras import requires_extra
 from toolrt._log import printable
 
 with requires_extra("otel"):
-    from opentelemetry import _logs, context, metrics, trace
+    from opentelemetry import context, metrics, trace
+
+# It got its public name in 1.46, and some agent frameworks still need 1.45.
+logs: Any = import_module(f"opentelemetry.{'logs' if find_spec('opentelemetry.logs') else '_logs'}")
 
 __all__ = ["OpenTelemetry"]
 
@@ -35,7 +40,7 @@ class OpenTelemetry:
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
         *,
-        logger_provider: _logs.LoggerProvider | None = None,
+        logger_provider: Any = None,
         record_payloads: bool = False,
     ) -> None:
         self._tracer = trace.get_tracer("toolrt", tracer_provider=tracer_provider)
@@ -47,7 +52,7 @@ class OpenTelemetry:
             description="The time from a tool call's arrival to its end.",
             explicit_bucket_boundaries_advisory=_BUCKETS,
         )
-        self._logger = _logs.get_logger("toolrt", logger_provider=logger_provider)
+        self._logger = logs.get_logger("toolrt", logger_provider=logger_provider)
         self._record_payloads = record_payloads
 
     def __call__(
@@ -84,7 +89,7 @@ class OpenTelemetry:
                 if result.exception is not None:
                     self._logger.emit(
                         event_name="gen_ai.execute_tool.exception",
-                        severity_number=_logs.SeverityNumber.WARN,
+                        severity_number=logs.SeverityNumber.WARN,
                         context=inside,
                         exception=result.exception,
                     )

@@ -216,8 +216,15 @@ async def retrying(ctx, args, run):
         return await run(args)
 
 
-async def slow_listener(host, event):
-    await asyncio.sleep(0.5)
+class HalfASecond:
+    """Not a coroutine, which would warn if its worker were killed before awaiting it."""
+
+    def __await__(self):
+        return asyncio.sleep(0.5).__await__()
+
+
+def slow_listener(host, event):
+    return HalfASecond()
 
 
 def failing_listener(host, event):

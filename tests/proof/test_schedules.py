@@ -10,7 +10,7 @@ from tests.effort import cases
 from tests.proof import schedules
 from toolrt import CallProgress, Status, ToolFlag
 from toolrt._run import shortcuts
-from toolrt.testing import Call, Cancel, Close, Reopen, TakeUpdates, Tick, Wait
+from toolrt.testing import Call, Cancel, Close, Reach, Reopen, TakeUpdates, Tick, Wait
 
 
 def test_the_promises_hold_under_seeded_schedules():
@@ -91,7 +91,9 @@ def test_the_shortcuts_change_nothing(monkeypatch):
 
     for seed in range(cases(60, full=3000)):
         racing = schedules.Schedule.numbered(seed)
-        steps = [each for step in racing.steps for each in (step, Wait(0.001))]
+        # `Reach` counts a body's suspensions, and a nested call's shortcut adds some.
+        timed = [step for step in racing.steps if not isinstance(step, Reach)]
+        steps = [each for step in timed for each in (step, Wait(0.001))]
         spaced = replace(racing, steps=steps)
         expected = outcome(spaced)
         with monkeypatch.context() as patch:

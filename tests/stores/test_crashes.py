@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from tests.probe import CANCELLABLE, Probe, statuses
-from tests.stores.places import cut_off
+from tests.stores.places import cut_off, link_of
 from toolrt import OutcomeUnknown, RunContext, ToolCall, Turn, keep_results, tool
 
 JOB = ToolCall("job", {"n": 1}, "c")
@@ -231,6 +231,7 @@ async def test_a_worker_that_was_only_cut_off_comes_back_with_the_truth(
             probe.finish(1)
             assert await statuses(handle) == ["ok"]
     if background:
+        link_of(a).look_again()  # As its next renewal would, which this long lease puts off.
         await entries("seats", 1)  # It has taken its key back.
         probe.finish(1)
     async with b.session("s", tenant="t") as session:
