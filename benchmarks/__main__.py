@@ -1,6 +1,6 @@
 """Measure toolrt beside its peers. Tables go to stdout, and progress to stderr.
 
-A whole run takes about twelve minutes. For a part of it, name sections: --only dispatch crashes
+A whole run takes under twenty minutes. For a part of it, name sections: --only dispatch crashes
 """
 
 import argparse
