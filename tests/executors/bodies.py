@@ -157,6 +157,12 @@ def gated(path: str, ctx: RunContext, commit: bool = False):
     return "done"
 
 
+def _for_ever(step):
+    """In a frame of its own: CPython can lose a `try` when a signal raises at a loop's jump."""
+    while True:
+        step()
+
+
 def _start_family(ctx):
     shell = subprocess.Popen(["sh", "-c", FAMILY], stdout=subprocess.PIPE, text=True)
     ctx.progress(f"{os.getpid()} {shell.pid} {shell.stdout.readline()}")
@@ -171,8 +177,8 @@ def stuck(how: str, ctx: RunContext):
             re.match("(a+)+$", "a" * 100 + "b")
         if how == "native":  # It holds the GIL, and looks at no signal.
             sum(range(10**18))
-        for _ in range(10**18 if how == "chatty" else 0):
-            ctx.progress("still here")
+        if how == "chatty":
+            _for_ever(lambda: ctx.progress("still here"))
         time.sleep(600)
     except Cancelled:
         if how == "finish":
@@ -188,8 +194,8 @@ async def stuck_async(how: str, ctx: RunContext):
         if how == "command":
             await ctx.run_command(["sh", "-c", FAMILY])
         _start_family(ctx)
-        for _ in range(10**18 if how == "spin" else 0):
-            pass
+        if how == "spin":
+            _for_ever(lambda: None)
         await asyncio.sleep(600)
     except asyncio.CancelledError:
         await asyncio.sleep(0.001)
